@@ -1,0 +1,33 @@
+PYTHON ?= python3
+CONFIG ?= configs/digits.yaml
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: help install train test lint format
+
+help:  ## List the targets
+	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "  %-8s %s\n", $$1, $$2}' Makefile
+
+install: $(INSTALLED)  ## Make .venv, with the tested versions
+
+train: $(INSTALLED)  ## Train; takes CONFIG=file and ARGS="flags"
+	$(BIN)/python -m src.train fit --config $(CONFIG) $(ARGS)
+
+test: $(INSTALLED)  ## Run the tests; takes ARGS="pytest flags"
+	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
+
+lint: $(INSTALLED)  ## Check style, format and types
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy src
+
+format: $(INSTALLED)  ## Fix what ruff can
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@echo "Installing into .venv. The first time takes a few minutes."
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	@touch $@

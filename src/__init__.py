@@ -1,0 +1,1 @@
+"""surefit: a Lightning project in which a training run cannot fail silently."""

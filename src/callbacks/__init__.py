@@ -1,0 +1,9 @@
+"""Lightning callbacks. The guards work with any LightningModule and a stock Trainer."""
+
+from src.callbacks.defaults import default_callbacks
+from src.callbacks.grad_norm import GradNormLogger
+from src.callbacks.nan import NaNGuard
+from src.callbacks.step_order import StepOrderGuard
+from src.callbacks.throughput import ThroughputLogger
+
+__all__ = ["GradNormLogger", "NaNGuard", "StepOrderGuard", "ThroughputLogger", "default_callbacks"]

@@ -1,0 +1,27 @@
+from collections.abc import Mapping, Sequence
+
+from lightning import Callback
+
+from src.callbacks.grad_norm import GradNormLogger
+from src.callbacks.nan import NaNGuard
+from src.callbacks.step_order import StepOrderGuard
+from src.callbacks.throughput import ThroughputLogger
+from src.checks.codes import Severity
+
+
+def default_callbacks(
+    ignore: Sequence[str] | str = (), severity: Mapping[str, Severity] | None = None, max_skips: int = 0
+) -> list[Callback]:
+    """Every guard. Each has `findings`.
+
+    Args:
+        ignore: Codes of findings to silence.
+        severity: New severities by code, such as {overfitting: error}.
+        max_skips: How many non-finite updates to skip before the run is stopped.
+    """
+    return [
+        NaNGuard(ignore, severity, max_skips=max_skips),
+        StepOrderGuard(ignore, severity),
+        GradNormLogger(ignore, severity),
+        ThroughputLogger(ignore, severity),
+    ]

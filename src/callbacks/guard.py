@@ -1,0 +1,105 @@
+"""Connects the rules in `checks` to a Trainer."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from src.checks import Finding
+from src.checks.codes import Severity
+from src.checks.events import Rule
+from src.checks.findings import Report
+from src.checks.observer import Observer, Plan
+
+
+class Guard(Callback):
+    """A callback that runs rules. The guards of a Trainer share one observer, which the first of them owns.
+
+    Args:
+        ignore: Codes of findings to silence.
+        severity: New severities by code.
+    """
+
+    def __init__(self, ignore: Sequence[str] = (), severity: Mapping[str, Severity] | None = None) -> None:
+        self._report = Report(ignore, severity)
+        self._run: Observer | None = None
+        self._owns_run = False
+
+    @property
+    def findings(self) -> list[Finding]:
+        return self._report.findings
+
+    def _rules(self, run: Observer, trainer: Trainer) -> list[Rule]:
+        return []
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._report.reported = set()  # a fault that stopped the last fit must stop this one too
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._run = next((guard._run for guard in guards_of(trainer) if guard._run is not None), None)
+        self._owns_run = self._run is None
+        if self._run is None:
+            schedulers: list[Any] = [config.scheduler for config in trainer.lr_scheduler_configs]
+            self._run = Observer(
+                pl_module, trainer.optimizers, schedulers, _plan(trainer), trainer.global_step
+            )
+            self._run.start()
+        for rule in self._rules(self._run, trainer):
+            self._run.add(rule)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run is not None and self._owns_run:
+            self._run.emit("finish")
+        self._leave_run()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._leave_run()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._leave_run()  # Lightning's Tuner ends a fit with neither of the hooks above
+
+    def _leave_run(self) -> None:
+        run, self._run = self._run, None
+        if run is not None and self._owns_run:
+            run.stop()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"findings": [asdict(finding) for finding in self.findings]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for fields in state_dict["findings"]:
+            finding = Finding(**fields)
+            if finding not in self.findings and finding.severity != "error":
+                self.findings.append(finding)
+                self._report.reported.add(finding.code)
+
+
+def guards_of(trainer: Trainer) -> list[Guard]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, Guard)]  # type: ignore[attr-defined]
+
+
+def loss_in(outputs: Any) -> Tensor | None:
+    """The loss among what a step returned."""
+    loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+    return loss.detach() if torch.is_tensor(loss) and loss.numel() == 1 and loss.is_floating_point() else None
+
+
+def _plan(trainer: Trainer) -> Plan:
+    if math.isinf(trainer.num_training_batches):
+        return Plan(scheduler_periods={config.scheduler: 2 for config in _stepped_by(trainer)})
+    batches = int(trainer.num_training_batches)
+    per_epoch = math.ceil(batches / trainer.accumulate_grad_batches)
+    limits = [trainer.max_steps, per_epoch * (trainer.max_epochs or -1)]
+    periods = {
+        config.scheduler: config.frequency * (per_epoch if config.interval == "epoch" else 1)
+        for config in _stepped_by(trainer)
+    }
+    return Plan(min((limit for limit in limits if limit > 0), default=None), batches, per_epoch, periods)
+
+
+def _stepped_by(trainer: Trainer) -> list[Any]:
+    return trainer.lr_scheduler_configs if trainer.lightning_module.automatic_optimization else []

@@ -1,0 +1,132 @@
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from inspect import signature
+from pathlib import Path
+from typing import Any
+
+from lightning import LightningModule, Trainer
+
+from src.callbacks.guard import Guard, loss_in
+from src.checks.codes import Severity
+from src.checks.events import Rule
+from src.checks.observer import Observer
+from src.checks.randomness import TorchRandomState
+from src.checks.replay import Pass
+from src.checks.rules.non_finite import NonFinite
+from src.checks.tensors import is_finite, tensors_in
+from src.errors import require
+
+
+class NaNGuard(Guard):
+    """Keeps NaN and Inf out of the weights, and says where they came from.
+
+    Args:
+        ignore: Codes of findings to silence.
+        severity: New severities by code.
+        max_skips: How many non-finite updates to skip before the run is stopped. A skipped update leaves
+            weights, optimiser state and BatchNorm statistics as they were.
+    """
+
+    def __init__(
+        self, ignore: Sequence[str] = (), severity: Mapping[str, Severity] | None = None, max_skips: int = 0
+    ) -> None:
+        super().__init__(ignore, severity)
+        require(max_skips >= 0, f"max_skips must be 0 or more, not {max_skips}.")
+        self.max_skips = max_skips
+        self.skipped = 0
+        self._rule: NonFinite | None = None
+        self._suspect: Pass | None = None  # the first batch of this evaluation that holds a NaN
+
+    def _rules(self, run: Observer, trainer: Trainer) -> list[Rule]:
+        self._rule = self._new_rule(run, trainer)
+        return [self._rule]
+
+    def _new_rule(self, run: Observer, trainer: Trainer) -> NonFinite:
+        folder = Path(trainer.default_root_dir)
+        if trainer.logger is not None and trainer.logger.log_dir is not None:
+            folder = Path(trainer.logger.log_dir)
+        rule = NonFinite(run, self._report, self.max_skips, folder if trainer.is_global_zero else None)
+        rule.skips = self.skipped
+        return rule
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if self._rule is not None:
+            self._rule.remember(_pass(trainer, pl_module.training_step, batch, batch_idx))
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if self._rule is not None:
+            self.skipped = self._rule.skips
+
+    # A NaN in evaluation spares the weights, but no checkpoint would ever count as the best.
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        step = pl_module.test_step if trainer.testing else pl_module.validation_step
+        loss = loss_in(outputs)
+        if loss is not None and not math.isfinite(loss.item()):
+            self._explain(trainer, loss.item(), [_pass(trainer, step, batch, batch_idx)])
+        elif loss is None and self._suspect is None and not all(is_finite(t) for _, t in tensors_in(batch)):
+            self._suspect = _pass(trainer, step, batch, batch_idx)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        suspect, self._suspect = self._suspect, None
+        for name, value in trainer.logged_metrics.items():
+            is_evaluation_loss = "loss" in name and ("val" in name or "test" in name)
+            if is_evaluation_loss and not math.isfinite(value):
+                self._explain(trainer, float(value), [suspect] if suspect else [])
+
+    on_test_batch_end = on_validation_batch_end
+    on_test_end = on_validation_end
+
+    def _explain(self, trainer: Trainer, loss: float, passes: list[Pass]) -> None:
+        run = Observer(trainer.lightning_module, [], updates_done=trainer.global_step, is_training=False)
+        rule = self._rule or self._new_rule(run, trainer)
+        rule.explain_loss(loss, passes, None, "test" if trainer.testing else "validation")
+
+    def _leave_run(self) -> None:
+        self._rule = self._suspect = None
+        super()._leave_run()
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"skipped": self.skipped}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self.skipped = state_dict["skipped"]
+
+
+def _pass(trainer: Trainer, step: Callable[..., Any], batch: Any, batch_idx: int) -> Pass:
+    def run() -> Any:
+        with rehearsal(trainer), trainer.precision_plugin.train_step_context():
+            return call_step(step, batch, batch_idx)
+
+    return Pass(batch_idx, batch, TorchRandomState(trainer.strategy.root_device), run)
+
+
+def call_step(step: Callable[..., Any], batch: Any, batch_idx: int = 0) -> Any:
+    """Calls a training or validation step, in which the batch's index is optional."""
+    return step(batch, batch_idx) if len(signature(step).parameters) > 1 else step(batch)
+
+
+@contextmanager
+def rehearsal(trainer: Trainer) -> Iterator[None]:
+    """Lets a step run without logging or updating anything, under manual optimisation too."""
+    module = trainer.lightning_module
+    for optimizer in trainer.optimizers:
+        module.untoggle_optimizer(optimizer)
+    silenced = [(module, "log"), (module, "log_dict"), (trainer.strategy, "optimizer_step")]
+    with ExitStack() as stack:
+        for owner, name in silenced:
+            vars(owner)[name] = lambda *args, **kwargs: None
+            stack.callback(vars(owner).pop, name)
+        yield

@@ -1,0 +1,102 @@
+import math
+from time import perf_counter
+from typing import Any
+
+from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+from src.callbacks.guard import loss_in
+from src.callbacks.throughput import learning_rates, samples_in
+
+console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)  # users' text stays text
+
+_REFRESH_SECONDS = 0.2
+
+
+class RunProgress(ProgressBar):
+    """One bar for the whole run, redrawn a few times a second. In a log file, one line an epoch."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._is_enabled = True
+        self._bar: Progress | None = None
+        self._shown_at = self._since = 0.0
+        self._samples = 0
+        self._status = ""
+
+    def disable(self) -> None:
+        self._is_enabled = False
+
+    def enable(self) -> None:
+        self._is_enabled = True
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        if self._is_enabled:
+            print(*args, **kwargs)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._is_enabled and console.is_terminal:
+            text = TextColumn("{task.description}", markup=False)
+            self._bar = Progress(
+                BarColumn(12), TimeRemainingColumn(), text, console=console, auto_refresh=False
+            )
+            self._bar.add_task("", total=None)
+            self._bar.start()
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._since, self._samples = perf_counter(), 0
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._samples += samples_in(batch) * trainer.world_size
+        now = perf_counter()
+        if not self._is_enabled or (now - self._shown_at < _REFRESH_SECONDS and not trainer.is_last_batch):
+            return
+        self._shown_at = now
+        epochs = f"/{trainer.max_epochs}" if (trainer.max_epochs or 0) > 0 else ""
+        parts = [f"epoch {trainer.current_epoch + 1}{epochs}"]
+        if (loss := loss_in(outputs)) is not None:
+            parts.append(f"loss {loss.item() * trainer.accumulate_grad_batches:.3f}")
+        parts += [f"{name} {rate:.1e}" for name, rate in learning_rates(trainer).items()]
+        parts.append(f"{self._samples / (now - self._since):,.0f} samples/s")
+        self._status = "  ".join(parts)
+        if self._bar is not None:
+            share = _share_done(trainer, batch_idx + 1)
+            self._bar.update(
+                self._bar.task_ids[0],
+                total=None if share is None else 1,
+                completed=share,
+                description=self._line(trainer, pl_module),
+                refresh=True,
+            )
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._is_enabled and self._bar is None:
+            console.print(self._line(trainer, pl_module))
+
+    def _line(self, trainer: Trainer, pl_module: LightningModule) -> str:
+        shown: dict[str, Any] = dict(trainer.progress_bar_metrics)
+        if "val/loss" in trainer.callback_metrics:
+            shown["val/loss"] = trainer.callback_metrics["val/loss"]
+        return "  ".join([self._status, *(f"{name} {float(value):.3f}" for name, value in shown.items())])
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        bar, self._bar = self._bar, None
+        if bar is not None:
+            bar.stop()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.on_train_end(trainer, pl_module)
+
+
+def _share_done(trainer: Trainer, batches: int) -> float | None:
+    """By whichever limit will end the run first."""
+    shares = []
+    if trainer.max_steps > 0:
+        shares.append(trainer.global_step / trainer.max_steps)
+    if trainer.max_epochs and trainer.max_epochs > 0 and math.isfinite(trainer.num_training_batches):
+        shares.append((trainer.current_epoch + batches / trainer.num_training_batches) / trainer.max_epochs)
+    return max(shares, default=None)

@@ -1,0 +1,67 @@
+from typing import Any
+
+from lightning import LightningModule, Trainer
+
+from src.callbacks.guard import Guard
+from src.checks.events import Rule
+from src.checks.observer import Observer
+from src.checks.rules import LOOP_RULES
+from src.checks.rules.modes import EvaluationMode
+from src.checks.rules.passes import PassesOutsideSteps
+
+
+class StepOrderGuard(Guard):
+    """Stops a run whose gradients, optimiser, scheduler or module modes are handled in the wrong order."""
+
+    _outside_steps: PassesOutsideSteps | None = None
+    _evaluation: EvaluationMode | None = None
+
+    def _rules(self, run: Observer, trainer: Trainer) -> list[Rule]:
+        self._outside_steps = PassesOutsideSteps(run, self._report)
+        return [*(rule(run, self._report) for rule in LOOP_RULES), self._outside_steps]
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run is not None:
+            self._run.inspect()  # layers are usually unfrozen here
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if self._outside_steps is not None:
+            self._outside_steps.is_in_step = True
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if self._outside_steps is not None:
+            self._outside_steps.is_in_step = False
+
+    # Evaluation is also checked before training starts, and in `validate` and `test`.
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        run = self._run or Observer(pl_module, [], updates_done=trainer.global_step, is_training=False)
+        self._evaluation = EvaluationMode(run, self._report)
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
+    ) -> None:
+        if self._evaluation is not None:
+            self._evaluation.before_evaluation(pl_module)
+
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
+    ) -> None:
+        if self._evaluation is not None:
+            self._evaluation.after_evaluation(pl_module)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._evaluation is not None:
+            self._evaluation.close()
+        self._evaluation = None
+
+    on_test_start = on_validation_start
+    on_test_batch_start = on_validation_batch_start
+    on_test_batch_end = on_validation_batch_end
+    on_test_end = on_validation_end
+
+    def _leave_run(self) -> None:
+        if self._evaluation is not None:
+            self._evaluation.close()
+        self._evaluation = self._outside_steps = None
+        super()._leave_run()

@@ -1,0 +1,132 @@
+"""What a rule gets to see of a run, and the base class of rules."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from . import graph
+from .codes import Severity
+from .findings import Report
+from .tensors import gradient_norms
+
+if TYPE_CHECKING:
+    from .observer import Observer
+
+
+@dataclass
+class Backward:
+    """One backward pass. Under a gradient scaler, `loss` is scaled."""
+
+    loss: Tensor
+
+    @cached_property
+    def nodes(self) -> list[graph.Node]:
+        return graph.nodes_under(self.loss.grad_fn)
+
+
+@dataclass
+class Clip:
+    """One call that limits gradients. `is_norm` is true for the usual kind: by global L2 norm."""
+
+    parameters: list[Tensor]
+    limit: float
+    is_norm: bool
+
+
+@dataclass
+class Gradients:
+    """The size of an optimiser's gradients."""
+
+    norm: Tensor | float
+    by_parameter: dict[Tensor, float] | None = None
+
+    @classmethod
+    def measure(cls, parameters: Iterable[Tensor], scale: float = 1.0) -> Gradients:
+        norms = {parameter: norm / scale for parameter, norm in gradient_norms(parameters).items()}
+        return cls(math.hypot(*norms.values()), norms)
+
+
+@dataclass
+class Update:
+    """One call of an optimiser, with its gradients final.
+
+    Attributes:
+        parameters: Those that have a gradient.
+        gradients: Their true size: unscaled, accumulated and not yet clipped.
+        clip: The last clipping of these gradients.
+        scale: The factor of the gradient scaler, if one is in use.
+        skipped: A guard has withdrawn the gradients, so the weights will stay as they are.
+    """
+
+    optimizer: Optimizer
+    parameters: list[Tensor]
+    gradients: Gradients
+    clip: Clip | None
+    scale: float | None
+    skipped: bool = False
+
+    @cached_property
+    def norm(self) -> float:
+        return float(self.gradients.norm)
+
+    @property
+    def is_applied(self) -> bool:
+        """False when a guard or the gradient scaler leaves this update out."""
+        return not self.skipped and (self.scale is None or math.isfinite(self.norm))
+
+
+class Rule:
+    """Watches a run for one family of faults. It overrides the events that it needs, and changes nothing."""
+
+    def __init__(self, run: Observer, report: Report) -> None:
+        self.run, self.report = run, report
+
+    def flag(
+        self, code: str, message: str, fix: str, where: str | None = None, at_most: Severity = "error"
+    ) -> None:
+        self.report.add(code, self.run.reported_step, message, fix, where, at_most)
+
+    def before_batch(self, batch: Any) -> None:
+        """A training batch is about to be used. Only Lightning runs have this event."""
+
+    def before_backward(self, backward: Backward) -> None: ...
+
+    def after_backward(self, backward: Backward) -> None: ...
+
+    def before_clip(self, clip: Clip) -> None: ...
+
+    def after_clip(self, clip: Clip) -> None: ...
+
+    def before_unscale(self, optimizer: Optimizer, scale: float) -> None:
+        """The gradient scaler is about to divide the optimiser's gradients by `scale`."""
+
+    def screen_update(self, update: Update) -> None:
+        """Comes before every rule's `before_update`, and may skip the update."""
+
+    def before_update(self, update: Update) -> None: ...
+
+    def after_update(self, update: Update) -> None: ...
+
+    def on_loss(self, loss: Tensor) -> None:
+        """The unscaled loss of a training batch, without its graph."""
+
+    def before_evaluation(self, part: nn.Module) -> None:
+        """An evaluation batch is about to go through the model, or this part of it."""
+
+    def after_evaluation(self, part: nn.Module) -> None: ...
+
+    def on_validation_loss(self, loss: float) -> None:
+        """The mean loss over the validation set."""
+
+    def finish(self) -> None:
+        """The run has ended without an exception."""
+
+    def close(self) -> None:
+        """Removes every hook. Called however the run ends."""

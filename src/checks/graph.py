@@ -1,0 +1,52 @@
+"""Reads an autograd graph. It shows what a step really computed, and reading it changes nothing."""
+
+import re
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+Node = Any  # each kind of node is a class of its own, with attributes of its own
+
+
+def nodes_under(root: Node) -> list[Node]:
+    """Every node from the root down, nearest first."""
+    found: dict[Node, None] = {} if root is None else {root: None}
+    queue = deque(found)
+    while queue:
+        for node in inputs_of(queue.popleft()):
+            if node not in found:
+                found[node] = None
+                queue.append(node)
+    return list(found)
+
+
+def inputs_of(node: Node) -> list[Node]:
+    return [source for source, _ in node.next_functions if source is not None]
+
+
+def operation(node: Node) -> str:
+    """ "LogSoftmax" for a LogSoftmaxBackward0."""
+    return re.sub(r"Backward.*", "", type(node).__name__)
+
+
+def leaves(nodes: list[Node]) -> Iterator[Tensor]:
+    """The tensors that will receive a gradient."""
+    return (node.variable for node in nodes if hasattr(node, "variable"))
+
+
+def output_shape(node: Node) -> tuple[int, ...]:
+    metadata = node._input_metadata
+    return tuple(metadata[0].shape) if metadata and not metadata[0].is_nested_tensor else ()
+
+
+def saved(node: Node, name: str) -> Tensor | None:
+    """A tensor that the node kept for backward, unless reading it would recompute or fetch it."""
+    try:
+        raw = getattr(node, f"_raw_saved_{name}", None)
+        return (
+            None if raw is None or raw.unpack_hook is not None else getattr(node, f"_saved_{name}").detach()
+        )
+    except (RuntimeError, AttributeError):  # already freed, or never set
+        return None

@@ -1,0 +1,218 @@
+"""No NaN or Inf may reach the weights."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from .. import graph
+from ..events import Backward, Rule, Update
+from ..findings import Report, log
+from ..observer import Observer
+from ..replay import Origin, Pass, backward_origin, forward_origin
+from ..tensors import is_finite, tensors_in
+
+_MOST_OVERFLOWS = 30  # in a row: by then the scaler has halved its scale to far below 1
+_MOST_PASSES = 256
+_STEEP_AT_ZERO = ("Sqrt", "Rsqrt", "Log", "Pow", "Div", "Reciprocal", "Acos", "Asin", "Std", "Norm")
+
+
+class NonFinite(Rule):
+    """Tests the loss and the gradient norm, and looks at the data only to explain a failure.
+
+    So healthy steps cost little, and NaNs that the model handles, such as masked targets, are no fault.
+
+    Args:
+        max_skips: How many updates may be left out before the run is stopped.
+        folder: Where to save the batch at fault.
+    """
+
+    def __init__(self, run: Observer, report: Report, max_skips: int = 0, folder: Path | None = None) -> None:
+        super().__init__(run, report)
+        self.max_skips, self.folder = max_skips, folder
+        self.skips = 0
+        self._passes: list[Pass] = []  # since the last update
+        self._step_of_passes = 0
+        self._buffers: list[Tensor] = []
+        self._clean_buffers: list[Tensor] = []
+        self._bad_loss: float | None = None
+        self._overflows = 0
+        self._healthy_updates = run.step - 1
+        self._last_loss: Tensor | None = None
+
+    def remember(self, forward: Pass) -> None:
+        """Called before each forward pass of training."""
+        if self._step_of_passes != self.run.step:
+            self._step_of_passes, self._passes = self.run.step, []
+            self._copy_buffers()
+        self._passes = [*self._passes[-_MOST_PASSES:], forward]
+
+    def before_backward(self, backward: Backward) -> None:
+        self._last_loss = backward.loss
+        self.check_loss(backward.loss)
+
+    def check_loss(self, loss: Tensor) -> None:
+        value = loss.item() if loss.numel() == 1 else 0.0
+        if not math.isfinite(value):
+            self._bad_loss = value
+            if self.skips >= self.max_skips:
+                self.explain_loss(value, self._passes[-1:], loss)
+
+    def screen_update(self, update: Update) -> None:
+        bad_loss, self._bad_loss = self._bad_loss, None
+        loss, self._last_loss = self._last_loss, None
+        if bad_loss is None and math.isfinite(update.norm):
+            self._overflows = 0
+            self._healthy_updates += 1
+            return
+        if bad_loss is None and update.scale is not None:
+            self._overflows += 1
+            if self._overflows < _MOST_OVERFLOWS:
+                return
+        if self.skips < self.max_skips:
+            self._skip(update)
+        elif bad_loss is None:
+            self._explain_gradient(update, loss)
+
+    def _skip(self, update: Update) -> None:
+        self.skips += 1
+        update.skipped = True
+        for parameter in update.parameters:
+            parameter.grad = None  # every optimiser passes over such a parameter, and keeps its state
+        self._restore_buffers()
+        if self.skips == 1:
+            log.warning(
+                "Skipping the non-finite update %d. Up to %d are skipped.", self.run.step, self.max_skips
+            )
+
+    # BatchNorm takes a NaN into its statistics during the forward pass, before anyone can see it.
+
+    def _copy_buffers(self) -> None:
+        if self.run.is_inspecting:
+            # Masks and position tables can be large, and are constant.
+            self._buffers = [b for b in self.run.model.buffers() if b.ndim <= 1 or self.max_skips]
+            self._clean_buffers = [buffer.clone() for buffer in self._buffers]
+        elif self._buffers:
+            torch._foreach_copy_(self._clean_buffers, self._buffers)
+
+    def _restore_buffers(self) -> None:
+        if self._step_of_passes != self.run.step:  # the copies are from before an update that was sound
+            return
+        for buffer, clean in zip(self._buffers, self._clean_buffers, strict=True):
+            buffer.data.copy_(clean)
+
+    # Explaining
+
+    def explain_loss(
+        self, value: float, passes: list[Pass], loss: Tensor | None, split: str = "training"
+    ) -> None:
+        if self._blame_data(passes, split) or self._blame_target(loss):
+            return
+        origin = self._locate("non-finite-loss", forward_origin, passes)
+        if origin is not None and origin.dtype == torch.float16:
+            cause, fix = (
+                "Half precision overflowed.",
+                "use bf16 or 32-bit precision, or scale the values down.",
+            )
+        elif self._healthy_updates and not (
+            origin and origin.operation.startswith(("log", "sqrt", "div", "truediv"))
+        ):
+            cause = f"It was finite for {self._healthy_updates} updates, so the rate is probably too high."
+            fix = "divide the learning rate by 10."
+        else:
+            cause = "The usual cause is the logarithm of 0, or a division by 0."
+            fix = "give the loss logits, or clamp probabilities to [1e-7, 1 - 1e-7] and add 1e-7 to divisors."
+        born = f" The first non-finite value came from {origin}." if origin else ""
+        self._stop("non-finite-loss", f"The {split} loss is {value}.{born} {cause}", fix, origin, passes)
+
+    def _explain_gradient(self, update: Update, loss: Tensor | None) -> None:
+        if self._blame_data(self._passes, "training"):
+            return
+        bad = [p for p in update.parameters if not is_finite(p.grad)]  # type: ignore[arg-type]
+        origin = self._locate("non-finite-gradient", backward_origin, self._passes)
+        if origin is None and loss is not None:  # it lies in code that cannot be replayed
+            operations = map(graph.operation, graph.nodes_under(loss.grad_fn))
+            steep = next((name for name in operations if name.startswith(_STEEP_AT_ZERO)), None)
+            origin = Origin(steep.lower(), "the loss", None) if steep and bad else None
+        if origin is not None:
+            detail = f"The first non-finite value came from the derivative of {origin}."
+        elif bad:
+            detail = f"It reached {self.run.subject(bad)[1]}."
+        else:
+            detail = "Each gradient is finite, but their norm overflows."
+        fix = (
+            "keep the operation away from where its derivative is infinite, as with sqrt(x + 1e-12). "
+            "With torch.where, make the unused branch finite too."
+        )
+        if not bad or (origin and origin.operation in ("mm", "addmm", "convolution")):
+            fix = "divide the learning rate by 10."
+        message = f"The loss is finite but the gradient norm is {update.norm}. {detail}"
+        self._stop("non-finite-gradient", message, fix, origin, self._passes)
+
+    def _blame_data(self, passes: list[Pass], split: str) -> bool:
+        for forward in passes:
+            for path, tensor in tensors_in(forward.batch):
+                if not is_finite(tensor):
+                    self._flag_data(path, tensor, f"{split} batch {forward.index}", [forward])
+                    return True
+        return False
+
+    def _blame_target(self, loss: Tensor | None) -> bool:
+        """A hand-written loop never shows its targets, but the loss has kept them for backward."""
+        for node in graph.nodes_under(loss.grad_fn if loss is not None else None):
+            target = graph.saved(node, "target")
+            if target is not None and not is_finite(target):
+                batch = f"training batch {self._passes[-1].index}" if self._passes else "this batch"
+                self._flag_data("the target", target, batch, self._passes[-1:])
+                return True
+        return False
+
+    def _flag_data(self, path: str, tensor: Tensor, batch: str, passes: list[Pass]) -> None:
+        places = torch.atleast_1d(~tensor.isfinite()).nonzero()
+        first = places[0].tolist()
+        position = f" at {first[1:]}" if first[1:] else ""
+        message = (
+            f"In {batch}, {path} holds {torch.atleast_1d(tensor)[tuple(first)].item()} in sample {first[0]}"
+            f"{position}. Non-finite values in all: {len(places)}."
+        )
+        fix = "fill or drop missing values, and look for a division by 0 in the preprocessing."
+        self._stop("non-finite-data", message, fix, path, passes)
+
+    def _locate(self, code: str, find: Any, passes: list[Pass]) -> Origin | None:
+        """A replay leaves gradients behind, so only a run that is about to stop gets one."""
+        if not (self.report.wants(code) and self.report.stops(code)):
+            return None
+        with self.run.paused():
+            for forward in passes:
+                self._restore_buffers()
+                if origin := find(self.run.model, forward):
+                    passes[:] = [forward]
+                    return origin
+        return None
+
+    def _stop(
+        self, code: str, message: str, fix: str, where: Origin | str | None, passes: list[Pass]
+    ) -> None:
+        if not self.report.wants(code):
+            return
+        if self.report.stops(code):
+            self._restore_buffers()
+        if self.skips:
+            message += f" {self.skips} earlier updates were skipped, which is the limit."
+        if self.folder is not None and passes:
+            message += _save(passes[-1].batch, self.folder / "non_finite_batch.pt")
+        if isinstance(where, Origin):
+            where = where.module or where.operation
+        self.flag(code, message, fix, where)
+
+
+def _save(batch: Any, path: Path) -> str:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torch.save(tree_map_only(Tensor, lambda tensor: tensor.detach().cpu().clone(), batch), path)
+    except Exception as error:  # a full disk or an odd batch must not hide the finding
+        return f" The batch could not be saved: {error}"
+    return f" The batch is saved as {path}."

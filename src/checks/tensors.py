@@ -1,0 +1,87 @@
+"""Questions about tensors, and about the batches and modules that hold them."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def tensors_in(value: Any, path: str = "batch") -> Iterator[tuple[str, Tensor]]:
+    """Every tensor in nested lists, dicts and dataclasses, with the expression that reaches it."""
+    if isinstance(value, Tensor):
+        yield path, value
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from tensors_in(item, f"{path}[{key!r}]")
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            yield from tensors_in(item, f"{path}[{index}]")
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        for field in dataclasses.fields(value):
+            yield from tensors_in(getattr(value, field.name), f"{path}.{field.name}")
+
+
+def dense_values(tensor: Tensor) -> Tensor:
+    return tensor.coalesce().values() if tensor.is_sparse else tensor
+
+
+def is_zero(tensor: Tensor) -> bool:
+    return not dense_values(tensor).count_nonzero()
+
+
+def is_finite(tensor: Tensor) -> bool:
+    return not tensor.is_floating_point() or bool(dense_values(tensor.detach()).isfinite().all())
+
+
+def norms_of(tensors: Iterable[Tensor]) -> list[float]:
+    values = [dense_values(tensor.detach()) for tensor in tensors]
+    if not values:
+        return []
+    norms = torch._foreach_norm([each.float() if each.dtype.itemsize < 4 else each for each in values])
+    return torch.stack([norm.to(norms[0].device) for norm in norms]).tolist()
+
+
+def gradient_norms(parameters: Iterable[Tensor]) -> dict[Tensor, float]:
+    """The norm of each gradient that exists."""
+    gradients = {p: p.grad for p in parameters if p.grad is not None}
+    return dict(zip(gradients, norms_of(gradients.values()), strict=True))
+
+
+def fingerprint(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """Copies of a spread of each tensor's values, to tell later whether any has changed."""
+    return [p.detach().flatten()[:: max(1, p.numel() // 512) | 1].clone() for p in parameters]
+
+
+def is_unchanged(parameters: Iterable[Tensor], before: list[Tensor]) -> bool:
+    return all(map(torch.equal, fingerprint(parameters), before))
+
+
+def parameter_names(model: nn.Module) -> dict[Tensor, str]:
+    """Names for a model's parameters, and for trainable tensors that it keeps without registering them."""
+    names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
+    for prefix, module in model.named_modules():
+        for attribute, value in vars(module).items():
+            if not (attribute in _MODULE_ATTRIBUTES or attribute in _LIGHTNING_ATTRIBUTES):
+                for name, tensor in _unregistered(value, f"{prefix}.{attribute}".lstrip("."), depth=2):
+                    names.setdefault(tensor, name)
+    return {tensor: name.replace("_orig_mod.", "") for tensor, name in names.items()}
+
+
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+_LIGHTNING_ATTRIBUTES = frozenset({"_hparams", "_hparams_initial"})  # they can hold a copy of the net
+
+
+def _unregistered(value: Any, path: str, depth: int) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, nn.Module):
+        yield from value.named_parameters(prefix=path)
+    elif isinstance(value, Tensor) and value.is_leaf and value.requires_grad:
+        yield path, value
+    elif depth and isinstance(value, dict | list | tuple) and len(value) <= 1000:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _unregistered(item, f"{path}[{key!r}]", depth - 1)
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next((p.device for p in model.parameters()), torch.device("cpu"))

@@ -1,0 +1,1 @@
+"""One file a subcommand, and the parsing and printing that they share."""

@@ -1,0 +1,147 @@
+"""Reads configs and flags, through LightningCLI."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jsonargparse import ArgumentError, Namespace
+from lightning import Callback, LightningDataModule, Trainer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from src.callbacks import default_callbacks
+from src.commands.flags import describe_error, show_flags
+from src.commands.trainer import make_trainer
+from src.errors import InputError, require
+from src.runs.building import SIZES, fill_sizes
+from src.runs.checkpoints import Checkpoints
+
+
+class Experiment(LightningCLI):
+    """A parsed config, with its data and its model built. `build_trainer` makes the Trainer.
+
+    A subclass's docstring is its command's description, and `add_command_arguments` adds its flags.
+    """
+
+    command = "fit"
+    datamodule: LightningDataModule
+
+    def __init__(self, args: list[str]) -> None:
+        self._args = args
+        super().__init__(
+            run=False,
+            save_config_callback=None,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+            seed_everything_default=0,
+            trainer_defaults={"devices": 1},  # Lightning would take every GPU, and multiply the batch size
+            parser_kwargs={
+                "prog": f"python -m src.train {self.command}",
+                "exit_on_error": False,
+                "allow_abbrev": False,
+            },
+        )
+
+    def add_command_arguments(self, parser: LightningArgumentParser) -> None:
+        """For the flags of one command alone."""
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        self.add_command_arguments(parser)
+        parser.add_function_arguments(default_callbacks, "guards")
+        parser.add_argument("--guards.enabled", type=bool, default=True, help="Run the guards at all.")
+        parser.add_class_arguments(
+            Checkpoints, "checkpoints", skip={"folder", "blueprint"}, instantiate=False
+        )
+        for size in SIZES:
+            for target in ("model", "model.init_args.net"):
+                parser.link_arguments(f"data.{size}", f"{target}.init_args.{size}", apply_on="instantiate")
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        flags = [arg for arg in self._args if arg not in ("-h", "--help")]
+        wants_help = flags != self._args
+        require(wants_help or flags, f"Give a config: {parser.prog} --config configs/digits.yaml")
+        for path in _config_paths(flags):
+            _check_file(path)
+        try:
+            self.config = parser.parse_args(flags) if flags else Namespace()
+        except ArgumentError as error:
+            raise InputError(describe_error(error, self, flags)) from error
+        if wants_help:
+            show_flags(self)
+            raise SystemExit(0)
+        require(self.config.get("data"), "The config has no `data` section. See configs/digits.yaml.")
+        seed = self.config.seed_everything
+        require(0 <= seed < 2**32, f"seed_everything must be from 0 to {2**32 - 1}, not {seed}.")
+
+    def instantiate_classes(self) -> None:
+        self.before_building()
+        self.guards()  # a misspelt code should not wait for the data to load
+        with _as_input_error():
+            self.config_init = self.parser.instantiate_classes(self.config)
+        self.datamodule, self.model = self.config_init.data, self.config_init.model
+
+    def before_building(self) -> None:
+        """Called when the config is known, before any data is read."""
+
+    def guards(self) -> list[Callback]:
+        options = {key: value for key, value in vars(self.config.guards).items() if key != "enabled"}
+        try:
+            return default_callbacks(**options) if self.config.guards.enabled else []
+        except ValueError as error:
+            raise InputError(str(error)) from error
+
+    def build_trainer(self, **overrides: Any) -> Trainer:
+        return make_trainer(dict(vars(self.config_init.trainer)) | overrides)
+
+    def as_dict(self) -> dict[str, Any]:
+        """The whole config in plain values, without the sizes that come from the data."""
+        return yaml.safe_load(self.parser.dump(self.config, skip_none=False))
+
+    def blueprint(self) -> dict[str, Any]:
+        """What a checkpoint needs to rebuild the model and the data."""
+        config = self.as_dict()
+        model = fill_sizes(config["model"], self.datamodule)
+        return {"model": model, "data": config["data"], "guards": config["guards"]}
+
+
+@contextmanager
+def _as_input_error() -> Iterator[None]:
+    """jsonargparse wraps what a constructor raises. The first cause is the one to show."""
+    try:
+        yield
+    except (ValueError, TypeError, ArgumentError) as error:
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, InputError):
+            cause = cause.__cause__
+        if cause is None:
+            raise
+        raise cause from None
+
+
+def _config_paths(flags: list[str]) -> Iterator[Path]:
+    for flag, value in zip(flags, [*flags[1:], ""], strict=False):
+        if match := re.fullmatch(r"(?:--config|-c)(?:=(.*))?", flag):
+            given = match[1] or value
+            if not given.lstrip().startswith("{"):  # a config can also be given inline
+                yield Path(given).expanduser()
+
+
+def _check_file(path: Path) -> None:
+    """The parser's own messages for these name neither the file nor the line."""
+    try:
+        content = yaml.safe_load(path.read_text(encoding="utf-8"))
+    except OSError as error:
+        shipped = ", ".join(sorted(map(str, Path("configs").glob("*.yaml")))) or "none"
+        raise InputError(
+            f"Cannot read the config {path}: {error.strerror}. Configs here: {shipped}."
+        ) from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"The config {path} is not UTF-8 text. Save it as UTF-8.") from error
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{path}{line}: not valid YAML: {error.problem}.") from error
+    except yaml.YAMLError as error:
+        raise InputError(f"The config {path} is not YAML text. Save it as UTF-8.") from error
+    require(isinstance(content, dict), f"The config {path} is empty, or is not a mapping of keys to values.")

@@ -1,0 +1,105 @@
+"""What a command prints, and what it keeps Lightning from printing."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+
+import torch
+from lightning import LightningModule, Trainer
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from rich import box
+from rich.table import Table
+from torch import nn
+
+from src.callbacks.progress import console
+from src.checks import TrainingFault
+from src.errors import InputError
+
+_MOST_LAYERS = 16
+_NEEDLESS_WARNINGS = (
+    ".*does not have many workers",  # whole-tensor batches need none
+    ".*smaller than the logging interval",  # the end of every epoch is logged
+    ".*in eval mode at the start of training",  # the guards tell a fault from a frozen backbone
+    ".*Total length of .* across ranks is zero",  # a source without this split
+    ".*LeafSpec",  # Lightning's own use of an old torch name
+)
+
+
+def run_command(command: Callable[[list[str]], int], args: list[str]) -> int:
+    for name in ("lightning", "lightning.fabric", "lightning.pytorch"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    with warnings.catch_warnings():
+        for pattern in _NEEDLESS_WARNINGS:
+            warnings.filterwarnings("ignore", pattern)
+        try:
+            return command(args)
+        except TrainingFault as fault:
+            print(fault.finding, file=sys.stderr)
+            return 3
+        except MisconfigurationException as error:
+            raise InputError(str(error)) from error
+        except ValueError as error:
+            if "more than 1 value per channel" in str(error):
+                raise InputError("BatchNorm cannot train on one sample. Raise --data.batch_size.") from error
+            raise
+
+
+def show_setup(trainer: Trainer, split_sizes: Mapping[str, int]) -> None:
+    device = trainer.strategy.root_device
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    count = f"{trainer.world_size} x " if trainer.world_size > 1 else ""
+    console.print(f"Device: {count}{name}, precision {trainer.precision}")
+    if split_sizes:
+        console.print("Data:   " + ", ".join(f"{size:,} {split}" for split, size in split_sizes.items()))
+
+
+def show_model(model: LightningModule) -> None:
+    table = new_table("Layer", "Type", "Parameters", numbers_from=2)
+    for name, layer in _layers(model):
+        table.add_row(name, type(layer).__name__, f"{_size(layer):,}")
+    frozen = sum(p.numel() for p in model.parameters() if not p.requires_grad)
+    table.add_row("total", f"{frozen:,} frozen" if frozen else "", f"{_size(model):,}", style="bold")
+    console.print(table)
+
+
+def show_metrics(metrics: Mapping[str, float]) -> None:
+    """A row for each metric and a column for each split."""
+    cells: dict[tuple[str, str], str] = {}
+    for key, value in metrics.items():
+        split, _, name = key.partition("/") if "/" in key else ("value", "", key)
+        cells[split, name] = f"{value:.4f}"
+    splits = list(dict.fromkeys(split for split, _ in cells))
+    table = new_table("Metric", *splits, numbers_from=1)
+    for name in dict.fromkeys(name for _, name in cells):
+        table.add_row(name, *(cells.get((split, name), "") for split in splits))
+    if cells:
+        console.print(table)
+
+
+def new_table(*headings: str, numbers_from: int) -> Table:
+    table = Table(box=box.SIMPLE_HEAD)
+    for index, heading in enumerate(headings):
+        table.add_column(heading, justify="right" if index >= numbers_from else "left", overflow="fold")
+    return table
+
+
+def _layers(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    """The parts that have parameters, as deep as fits on a screen."""
+    rows = [("", model)]
+    while True:
+        deeper = [
+            part
+            for name, module in rows
+            for part in [
+                (f"{name}.{key}".lstrip("."), child) for key, child in module.named_children() if _size(child)
+            ]
+            or [(name, module)]
+        ]
+        if deeper == rows or (len(deeper) > _MOST_LAYERS and rows[0][0]):
+            return rows
+        rows = deeper
+
+
+def _size(module: nn.Module) -> int:
+    return sum(p.numel() for p in module.parameters() if not nn.parameter.is_lazy(p))

@@ -1,0 +1,55 @@
+"""The flags of the commands that start from a run folder."""
+
+from pathlib import Path
+from typing import Any
+
+from jsonargparse import ArgumentError, ArgumentParser, Namespace
+
+from src.commands.flags import describe_cause
+from src.errors import InputError, require, suggest
+from src.runs.loading import SavedRun
+
+
+class SavedRunParser(ArgumentParser):
+    """Takes --run_dir, and any --data.NAME flag of that run's data, to say where it has moved."""
+
+    def __init__(self, command: str, description: str) -> None:
+        super().__init__(prog=f"python -m src.train {command}", description=description, exit_on_error=False)
+        self.add_argument("--run_dir", type=str, required=True, help="A run folder, or one checkpoint.")
+        self.add_argument(
+            "--trust", action="store_true", help="Build the classes that the run names, whatever they are."
+        )
+        self.add_argument(
+            "--data",
+            type=dict,
+            default={},
+            help="Changes to the run's data arguments, as in --data.path DIR.",
+        )
+
+    def add_trainer_arguments(self) -> None:
+        self.add_argument("--trainer.accelerator", type=str, default="auto", help="cpu, cuda or mps.")
+        self.add_argument(
+            "--trainer.devices", type=int | list[int] | str, default=1, help="How many, or which."
+        )
+        self.add_argument("--trainer.precision", type=str | int | None, help="Unless set, that of the run.")
+
+    def parse_run(self, args: list[str]) -> tuple[Namespace, SavedRun]:
+        try:
+            options = self.parse_args(args)
+        except ArgumentError as error:
+            raise InputError(f"{describe_cause(error)} Add --help to list the flags.") from error
+        saved = SavedRun(Path(options.run_dir), trust=options.trust)
+        options.data = {
+            name: _typed(name, text, saved.data_parameters()) for name, text in options.data.items()
+        }
+        return options, saved
+
+
+def _typed(name: str, text: Any, parameters: dict[str, Any]) -> Any:
+    require(name in parameters, f"Unknown key 'data.{name}'. {suggest(name, parameters)}")
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_argument(f"--data.{name}", type=parameters[name] or Any)
+    try:
+        return parser.parse_args([f"--data.{name}={text}"]).data[name]
+    except ArgumentError as error:
+        raise InputError(describe_cause(error)) from error

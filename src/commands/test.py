@@ -1,0 +1,5 @@
+from src.commands.evaluation import evaluate_run
+
+
+def main(args: list[str]) -> int:
+    return evaluate_run("test", args)

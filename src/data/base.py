@@ -1,0 +1,116 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from lightning import LightningDataModule
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from src.data.loading import make_loader
+from src.errors import require
+
+
+@dataclass
+class Splits:
+    """The data of a source. A TensorDataset is batched as whole tensors; any other goes through workers.
+
+    Attributes:
+        classes: The label of each class index, for classification.
+    """
+
+    train: Dataset
+    val: Dataset | None = None
+    test: Dataset | None = None
+    classes: Sequence[Any] | None = None
+
+
+class DataModule(LightningDataModule):
+    """Loads data by the recipe. A subclass gives `load_splits`, and may give `transform` and `augment`.
+
+    Args:
+        batch_size: Training samples in a batch, in each process.
+        eval_batch_size: Samples in an evaluation batch. Four times batch_size unless set.
+        num_workers: Worker processes. Unless set, none for tensors in memory and up to four otherwise.
+    """
+
+    def __init__(
+        self, batch_size: int = 128, eval_batch_size: int | None = None, num_workers: int | None = None
+    ) -> None:
+        super().__init__()
+        self.batch_size = batch_size
+        self.eval_batch_size = 4 * batch_size if eval_batch_size is None else eval_batch_size
+        self.num_workers = num_workers
+        require(batch_size > 0, f"batch_size must be 1 or more, not {batch_size}.")
+        require(self.eval_batch_size > 0, f"eval_batch_size must be 1 or more, not {eval_batch_size}.")
+        require((num_workers or 0) >= 0, f"num_workers must be 0 or more, not {num_workers}.")
+        # What was learned from the training split, as plain values. It travels in checkpoints.
+        self.preprocessing: dict[str, Any] = {}
+        self._seed = torch.initial_seed()
+
+    def load_splits(self) -> Splits:
+        """Reads the data. Called once."""
+        raise NotImplementedError(f"{type(self).__name__} must define load_splits().")
+
+    def transform(self, inputs: Tensor) -> Tensor:
+        """Turns a whole batch of stored inputs into what the net takes. Applies to every split."""
+        return inputs
+
+    def augment(self, inputs: Tensor) -> Tensor:
+        """Varies a whole training batch, before `transform`. Torch's random numbers are seeded for it."""
+        return inputs
+
+    @cached_property
+    def splits(self) -> Splits:
+        splits = self.load_splits()
+        if splits.classes is not None:
+            self.preprocessing.setdefault("classes", list(splits.classes))
+        return splits
+
+    # The sizes below reach every task and net that has an argument of the same name.
+
+    @property
+    def input_shape(self) -> list[int] | None:
+        inputs = self._first_batch[0] if isinstance(self._first_batch, Sequence) else self._first_batch
+        return list(inputs.shape[1:]) if isinstance(inputs, Tensor) else None
+
+    @property
+    def num_classes(self) -> int | None:
+        return None if self.splits.classes is None else len(self.splits.classes)
+
+    @property
+    def num_outputs(self) -> int | None:
+        """One for each class, or for each number in a target."""
+        batch = self._first_batch
+        if self.num_classes is None and isinstance(batch, Sequence) and isinstance(batch[-1], Tensor):
+            return batch[-1][0].numel()
+        return self.num_classes
+
+    @cached_property
+    def _first_batch(self) -> Any:
+        return next(iter(make_loader(self.splits.train, self.transform, batch_size=1, num_workers=0)))
+
+    def setup(self, stage: str) -> None:
+        self.splits  # noqa: B018 (reads the data before the clock of the run starts)
+
+    def train_dataloader(self) -> DataLoader:
+        return self._loader(self.splits.train, self.batch_size, augment=self.augment)
+
+    def val_dataloader(self) -> DataLoader | list[DataLoader]:
+        return [] if self.splits.val is None else self._loader(self.splits.val, self.eval_batch_size)
+
+    def test_dataloader(self) -> DataLoader | list[DataLoader]:
+        return [] if self.splits.test is None else self._loader(self.splits.test, self.eval_batch_size)
+
+    def _loader(self, dataset: Dataset, batch_size: int, **training: Any) -> DataLoader:
+        device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+        return make_loader(
+            dataset, self.transform, batch_size, self.num_workers, device, self._seed, **training
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"preprocessing": self.preprocessing}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.preprocessing = dict(state_dict["preprocessing"])

@@ -1,0 +1,23 @@
+"""The error for input that the user can correct."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """A bad config, flag or file. Commands print its message alone and exit with status 2."""
+
+
+def require(condition: object, message: str) -> None:
+    """Raises an InputError unless the condition holds."""
+    if not condition:
+        raise InputError(message)
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or lists them when none is near."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    if nearest := get_close_matches(word.casefold(), by_folded, n=1):
+        return f"Did you mean {by_folded[nearest[0]]!r}?"
+    listed = list(by_folded.values())
+    return f"Choose from: {', '.join(listed[:20])}{', …' if len(listed) > 20 else '.'}"

@@ -1,0 +1,35 @@
+"""Chooses the settings that this hardware runs fastest."""
+
+from typing import Literal
+
+import torch
+from torch import nn
+
+
+def native_precision(device_type: str) -> Literal["bf16-mixed", "16-mixed", "32-true"]:
+    """Half precision only where the hardware has it: emulated, it is several times slower than fp32."""
+    if device_type == "cuda":
+        major, _ = torch.cuda.get_device_capability()
+        if major >= 8:
+            return "bf16-mixed"
+        if major == 7:
+            return "16-mixed"
+    if device_type == "cpu" and torch.cpu._is_avx512_bf16_supported():
+        return "bf16-mixed"
+    return "32-true"
+
+
+def tune_backend(device_type: str) -> None:
+    """Lets CUDA use its tensor cores for the products that stay in fp32 (TF32)."""
+    if device_type == "cuda":
+        torch.set_float32_matmul_precision("high")
+
+
+def use_channels_last(net: nn.Module) -> None:
+    """The layout that convolution kernels prefer. Activations follow the weights into it.
+
+    A net opts in by calling this, because `view` fails on such activations where `flatten` works.
+    """
+    for module in net.modules():
+        if isinstance(module, nn.Conv2d):
+            module.weight.data = module.weight.data.to(memory_format=torch.channels_last)

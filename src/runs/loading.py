@@ -1,0 +1,75 @@
+"""Opens a run again."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import LightningDataModule, LightningModule
+
+from src.checks.randomness import preserved_randomness
+from src.errors import InputError, require
+from src.runs.building import build, parameters_of, resolve
+from src.runs.checkpoints import read_checkpoint
+from src.runs.folder import RunFolder
+
+
+def load(path: str | Path, trust: bool = False) -> LightningModule:
+    """Rebuilds a task on the CPU, in eval mode. `task.net` is its nn.Module.
+
+    Args:
+        path: A checkpoint, or a run folder, whose best checkpoint is used.
+        trust: Build whatever classes the checkpoint names. Otherwise only models of this project,
+            torch and Lightning are built, so that a stranger's checkpoint cannot run code.
+    """
+    return SavedRun(Path(path), trust).model()
+
+
+class SavedRun:
+    """A checkpoint, and what can be rebuilt from it."""
+
+    def __init__(self, path: Path, trust: bool = False) -> None:
+        self.path, self.trust = _checkpoint_in(path.expanduser()), trust
+        self.checkpoint = read_checkpoint(self.path)
+        self.blueprint = self.checkpoint["surefit"]
+
+    @property
+    def precision(self) -> str:
+        """The run's own, so that evaluating it again gives the same figures."""
+        has_device = self.blueprint["device"] != "cuda" or torch.cuda.is_available()
+        return self.blueprint["precision"] if has_device else "32-true"
+
+    def model(self) -> LightningModule:
+        with preserved_randomness(torch.device("cpu")):
+            model = build(self.blueprint["model"], LightningModule, self.trust)
+        model.on_load_checkpoint(self.checkpoint)
+        try:
+            model.load_state_dict(self.checkpoint["state_dict"])
+        except RuntimeError as error:
+            detail = str(error).splitlines()[-1].strip()[:300]
+            raise InputError(
+                f"The weights in {self.path} do not fit the model's present code: {detail}"
+            ) from error
+        return model.eval()
+
+    def data_parameters(self) -> dict[str, Any]:
+        return parameters_of(resolve(self.blueprint["data"]["class_path"], LightningDataModule, self.trust))
+
+    def data(self, **changes: Any) -> LightningDataModule:
+        """The run's data, with the preprocessing that the run learned. Nothing is read yet."""
+        data = build(self.blueprint["data"], LightningDataModule, self.trust, **changes)
+        if (state := self.checkpoint.get(type(data).__qualname__)) is not None:
+            data.load_state_dict(state)
+        return data
+
+
+def _checkpoint_in(path: Path) -> Path:
+    require(path.exists(), f"There is no run folder or checkpoint at {path}.")
+    if path.is_file():
+        return path
+    folder = RunFolder(path)
+    for checkpoint in (folder.best, folder.last):
+        if checkpoint.exists():
+            return checkpoint
+    inside = sorted(path.glob("*/checkpoints/last.ckpt"))
+    hint = f"Did you mean {inside[-1].parents[1]}?" if inside else "Give the folder that `fit` printed."
+    raise InputError(f"{path} holds no checkpoint. {hint}")

@@ -1,0 +1,162 @@
+import math
+from typing import Any
+
+import torch
+from lightning import LightningModule
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torchmetrics import MeanMetric, Metric
+
+from src.errors import require
+from src.recipe import Recipe, initialize, make_optimizer, make_scheduler
+
+
+class Task(LightningModule):
+    """Trains a net by the recipe. A subclass gives `loss`, and usually `metrics`.
+
+    Args:
+        net: The model.
+        recipe: Optimiser, schedule and clipping.
+    """
+
+    def __init__(self, net: nn.Module, recipe: Recipe = Recipe()) -> None:
+        super().__init__()
+        self.net = net
+        self.recipe = recipe.resolved()
+        self._scores = nn.ModuleDict()
+        self._unlogged_losses: list[Tensor] = []
+        if recipe.initialize:
+            initialize(net)
+
+    def loss(self, prediction: Tensor, target: Tensor) -> Tensor:
+        """The mean loss of a batch."""
+        raise NotImplementedError(f"{type(self).__name__} must define loss(prediction, target).")
+
+    def metrics(self) -> dict[str, Metric]:
+        """New metrics, by name. Each is logged as val/NAME and test/NAME."""
+        return {}
+
+    def prediction_and_target(self, batch: Any) -> tuple[Tensor, Tensor]:
+        """What `loss` and the metrics compare. Override it when a batch is not (inputs, targets)."""
+        inputs, target = batch
+        return self(inputs), target
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.net(inputs)
+
+    # Training
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor | None:
+        return self.loss(*self.prediction_and_target(batch))
+
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        # A `self.log` costs as much as a small net's forward pass, so log one mean for many steps.
+        if outputs and "loss" in outputs:
+            self._unlogged_losses.append(outputs["loss"])
+        due = self.trainer._logger_connector.should_update_logs
+        if due and self._unlogged_losses:
+            self.log("train/loss", self._take_mean_loss())
+
+    def on_train_epoch_end(self) -> None:
+        if self._unlogged_losses:
+            self.log("train/loss", self._take_mean_loss())
+
+    def _take_mean_loss(self) -> Tensor:
+        losses, self._unlogged_losses = self._unlogged_losses, []
+        # Lightning has divided each loss by the number of batches in an update.
+        return torch.stack(losses).nanmean() * self.trainer.accumulate_grad_batches
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        optimizer = make_optimizer(self, self.recipe)
+        scheduler = self.scheduler_for(optimizer)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def scheduler_for(self, optimizer: Optimizer) -> LRScheduler:
+        """The recipe's schedule, stretched over the length of this run."""
+        updates = self.trainer.estimated_stepping_batches
+        per_epoch = self.trainer.num_training_batches / self.trainer.accumulate_grad_batches
+        if not 0 <= updates < math.inf:
+            require(
+                self.recipe.schedule == "constant" and not self.recipe.warmup,
+                "The schedule needs the length of the run. Set --trainer.max_steps, or set "
+                "--model.recipe.schedule constant --model.recipe.warmup 0.",
+            )
+            updates = 1
+        if math.isinf(per_epoch):
+            require(
+                self.recipe.schedule != "restarts" and self.recipe.milestones is None,
+                "This schedule counts epochs, but the data has no length. Use the cosine schedule.",
+            )
+            per_epoch = updates
+        return make_scheduler(optimizer, self.recipe, int(updates), math.ceil(per_epoch))
+
+    def configure_gradient_clipping(
+        self,
+        optimizer: Optimizer,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+    ) -> None:
+        """Clips to the recipe's norm, or to the Trainer's `gradient_clip_val` if that is set."""
+        limit = self.recipe.clip_norm if gradient_clip_val is None else gradient_clip_val
+        parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        if not limit or not parameters:
+            return
+        # Lightning leaves the gradients of a fused optimiser scaled.
+        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+        if scaler is not None and optimizer.defaults.get("fused"):
+            scaler.unscale_(optimizer)
+        if gradient_clip_algorithm == "value":
+            nn.utils.clip_grad_value_(parameters, limit)
+        else:
+            nn.utils.clip_grad_norm_(parameters, limit)  # the guards reuse the norm that this computes
+
+    # Evaluation
+
+    def setup(self, stage: str) -> None:
+        for split in ("val", "test"):
+            self._scores[split] = nn.ModuleDict({"loss": _MeanLoss(), **self.metrics()})
+
+    def validation_step(self, batch: Any, batch_idx: int) -> Tensor | None:
+        return self._evaluate("val", batch)
+
+    def test_step(self, batch: Any, batch_idx: int) -> Tensor | None:
+        return self._evaluate("test", batch)
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_scores("val")
+
+    def on_test_epoch_end(self) -> None:
+        self._log_scores("test")
+
+    def predict_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
+        return self(batch) if isinstance(batch, Tensor) else self.prediction_and_target(batch)[0]
+
+    def _evaluate(self, split: str, batch: Any) -> Tensor:
+        prediction, target = self.prediction_and_target(batch)
+        loss = self.loss(prediction, target)
+        if prediction.dtype in (torch.float16, torch.bfloat16):
+            prediction = prediction.float()
+        for name, metric in self._metrics_of(split).items():
+            if name == "loss":
+                metric.update(loss, len(prediction))
+            else:
+                metric.update(prediction, target)
+        return loss
+
+    def _log_scores(self, split: str) -> None:
+        for name, metric in self._metrics_of(split).items():
+            if metric.update_called:
+                self.log(f"{split}/{name}", metric.compute(), sync_dist=True)
+                metric.reset()
+
+    def _metrics_of(self, split: str) -> dict[str, Any]:
+        return dict(self._scores[split].named_children())
+
+
+class _MeanLoss(MeanMetric):
+    """By default a MeanMetric leaves NaNs out, which would hide them."""
+
+    def __init__(self) -> None:
+        super().__init__(nan_strategy="disable")

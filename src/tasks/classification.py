@@ -1,0 +1,39 @@
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchmetrics import Metric
+from torchmetrics.classification import MulticlassAccuracy, MulticlassF1Score
+
+from src.errors import require
+from src.recipe import Recipe
+from src.tasks.base import Task
+
+
+class Classification(Task):
+    """Predicts one class for each input.
+
+    Args:
+        net: Returns one logit a class.
+        num_classes: Comes from the data.
+        recipe: Optimiser, schedule and clipping.
+        label_smoothing: The share of each label's weight that is spread over all classes.
+    """
+
+    def __init__(
+        self, net: nn.Module, num_classes: int, recipe: Recipe = Recipe(), label_smoothing: float = 0.0
+    ) -> None:
+        super().__init__(net, recipe)
+        require(
+            0 <= label_smoothing < 1, f"label_smoothing must be from 0 to below 1, not {label_smoothing}."
+        )
+        self.num_classes = num_classes
+        self.label_smoothing = label_smoothing
+
+    def loss(self, prediction: Tensor, target: Tensor) -> Tensor:
+        return F.cross_entropy(prediction, target, label_smoothing=self.label_smoothing)
+
+    def metrics(self) -> dict[str, Metric]:
+        # The loss has already rejected labels out of range, so the slow argument checks can go.
+        return {
+            "accuracy": MulticlassAccuracy(self.num_classes, average="micro", validate_args=False),
+            "f1": MulticlassF1Score(self.num_classes, average="macro", validate_args=False),
+        }

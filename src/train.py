@@ -1,0 +1,38 @@
+"""The entry point: `python -m src.train COMMAND`, or `surefit COMMAND` once installed."""
+
+import importlib
+import sys
+
+from src.errors import InputError, suggest
+
+# Each command is `main` in the module of its name, imported only when it is asked for.
+COMMANDS = {
+    "fit": "Train, then test the best checkpoint",
+    "validate": "Evaluate a run on its validation split",
+    "test": "Evaluate a run on its test split",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Returns 0 when done, 2 for bad input, 3 for a finding of severity error, or 128 + a signal's number."""
+    command, *args = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command in ("-h", "--help"):
+        print("usage: python -m src.train COMMAND [--help] [FLAGS]\n")
+        print(*(f"  {name:10}{purpose}" for name, purpose in COMMANDS.items()), sep="\n")
+        print("\nStart with: python -m src.train fit --config configs/digits.yaml")
+        return 0
+    try:
+        if command not in COMMANDS:
+            raise InputError(f"Unknown command {command!r}. {suggest(command, COMMANDS)}")
+        from src.commands.console import run_command
+
+        return run_command(importlib.import_module(f"src.commands.{command.replace('-', '_')}").main, args)
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())
