@@ -64,6 +64,5 @@ def print_hardware():
     cpu = torch.cpu.get_capabilities().get("cpu_name") if hasattr(torch.cpu, "get_capabilities") else None
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
     native = "native" if torch.cpu._is_avx512_bf16_supported() else "no native"
-    print(
-        f"{cpu or platform.processor()}, {os.cpu_count()} cores, {native} bf16, {device}, torch {torch.__version__}\n"
-    )
+    print(f"{cpu or platform.processor()}, {os.cpu_count()} cores, {native} bf16, {device}", end=", ")
+    print(f"torch {torch.__version__}\n")

@@ -2,7 +2,6 @@
 
 import gzip
 import logging
-import shutil
 import tempfile
 import time
 import warnings
@@ -47,9 +46,8 @@ def torchvision_fashion(source, root, train=True):
     raw = Path(root, "FashionMNIST", "raw")
     raw.mkdir(parents=True, exist_ok=True)
     for file in Path(source).glob("*-ubyte*"):
-        with (gzip.open if file.suffix == ".gz" else open)(file, "rb") as packed:
-            with (raw / file.name.removesuffix(".gz")).open("wb") as plain:
-                shutil.copyfileobj(packed, plain)
+        content = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
+        (raw / file.name.removesuffix(".gz")).write_bytes(content)
     transform = transforms.Compose([transforms.ToTensor(), transforms.Normalize(0.286, 0.353)])
     return datasets.FashionMNIST(root, train=train, transform=transform)
 

@@ -79,7 +79,7 @@ class Experiment(LightningCLI):
         self.before_building()
         self.guards()  # a misspelt code should not wait for the data to load
         with _as_input_error():
-            self.config_init = self.parser.instantiate_classes(self.config)
+            self.config_init = self.parser.instantiate(self.config)
         self.datamodule, self.model = self.config_init.data, self.config_init.model
 
     def before_building(self) -> None:
@@ -97,7 +97,7 @@ class Experiment(LightningCLI):
 
     def as_dict(self) -> dict[str, Any]:
         """The whole config in plain values, without the sizes that come from the data."""
-        return yaml.safe_load(self.parser.dump(self.config, skip_none=False))
+        return yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
 
     def blueprint(self) -> dict[str, Any]:
         """What a checkpoint needs to rebuild the model and the data."""

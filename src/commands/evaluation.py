@@ -48,7 +48,7 @@ def evaluate_run(stage: _Stage, args: list[str]) -> int:
 
 
 def evaluate(
-    stage: _Stage, trainer: Trainer, model: LightningModule, data: LightningDataModule, checkpoint: str = ""
+    stage: _Stage, trainer: Trainer, model: LightningModule, data: LightningDataModule
 ) -> dict[str, float]:
     """The metrics of one split, or none if the model or the data has no such split."""
     step, loader = _HOOKS[stage]
@@ -56,9 +56,7 @@ def evaluate(
         return {}
     if isinstance(data, DataModule) and getattr(data.splits, loader.removesuffix("_dataloader")) is None:
         return {}
-    results = getattr(trainer, stage)(
-        model, datamodule=data, ckpt_path=checkpoint or None, verbose=False, weights_only=True
-    )
+    results = getattr(trainer, stage)(model, datamodule=data, verbose=False)
     return {name: value for result in results for name, value in result.items()}
 
 

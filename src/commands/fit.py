@@ -15,7 +15,7 @@ from src.commands.console import show_metrics, show_model, show_setup
 from src.commands.evaluation import evaluate, split_sizes
 from src.commands.trainer import as_list
 from src.errors import InputError, require
-from src.runs.checkpoints import Checkpoints
+from src.runs.checkpoints import Checkpoints, read_checkpoint
 from src.runs.folder import RunFolder
 from src.runs.metrics_file import MetricsFile
 from src.runs.summary import Summary
@@ -77,7 +77,9 @@ def main(args: list[str]) -> int:
     try:
         trainer.fit(fit.model, datamodule=fit.datamodule)
         summary.metrics = dict(checkpoints.best_metrics)
-        summary.metrics |= evaluate("test", trainer, fit.model, fit.datamodule, checkpoints.best_model_path)
+        # Not through ckpt_path, which would also turn the callbacks back to that moment.
+        fit.model.load_state_dict(read_checkpoint(folder.best)["state_dict"])
+        summary.metrics |= evaluate("test", trainer, fit.model, fit.datamodule)
     except BaseException as error:
         stopped_by = _signal_behind(error)
         summary.write(trainer, "interrupted" if stopped_by else "failed", None if stopped_by else error)

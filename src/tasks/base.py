@@ -3,14 +3,15 @@ from typing import Any
 
 import torch
 from lightning import LightningModule
-from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from lightning.pytorch.utilities.types import STEP_OUTPUT, OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torchmetrics import MeanMetric, Metric
+from torchmetrics import Metric
 
 from src.errors import require
 from src.recipe import Recipe, initialize, make_optimizer, make_scheduler
+from src.tasks.losses import MeanLoss, TrainingLosses
 
 
 class Task(LightningModule):
@@ -26,7 +27,7 @@ class Task(LightningModule):
         self.net = net
         self.recipe = recipe.resolved()
         self._scores = nn.ModuleDict()
-        self._unlogged_losses: list[Tensor] = []
+        self._losses = TrainingLosses()
         if recipe.initialize:
             initialize(net)
 
@@ -48,25 +49,17 @@ class Task(LightningModule):
 
     # Training
 
-    def training_step(self, batch: Any, batch_idx: int) -> Tensor | None:
+    def training_step(self, batch: Any, batch_idx: int) -> STEP_OUTPUT:
         return self.loss(*self.prediction_and_target(batch))
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
-        # A `self.log` costs as much as a small net's forward pass, so log one mean for many steps.
-        if outputs and "loss" in outputs:
-            self._unlogged_losses.append(outputs["loss"])
-        due = self.trainer._logger_connector.should_update_logs
-        if due and self._unlogged_losses:
-            self.log("train/loss", self._take_mean_loss())
+        for name, value in (outputs or {}).items():  # a step may return more losses, by name
+            if name.endswith("loss"):
+                self._losses.add(name, value)
+        self._losses.log_if_due(self)
 
     def on_train_epoch_end(self) -> None:
-        if self._unlogged_losses:
-            self.log("train/loss", self._take_mean_loss())
-
-    def _take_mean_loss(self) -> Tensor:
-        losses, self._unlogged_losses = self._unlogged_losses, []
-        # Lightning has divided each loss by the number of batches in an update.
-        return torch.stack(losses).nanmean() * self.trainer.accumulate_grad_batches
+        self._losses.log(self)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         optimizer = make_optimizer(self, self.recipe)
@@ -116,12 +109,12 @@ class Task(LightningModule):
 
     def setup(self, stage: str) -> None:
         for split in ("val", "test"):
-            self._scores[split] = nn.ModuleDict({"loss": _MeanLoss(), **self.metrics()})
+            self._scores[split] = nn.ModuleDict({"loss": MeanLoss(), **self.metrics()})
 
-    def validation_step(self, batch: Any, batch_idx: int) -> Tensor | None:
+    def validation_step(self, batch: Any, batch_idx: int) -> STEP_OUTPUT:
         return self._evaluate("val", batch)
 
-    def test_step(self, batch: Any, batch_idx: int) -> Tensor | None:
+    def test_step(self, batch: Any, batch_idx: int) -> STEP_OUTPUT:
         return self._evaluate("test", batch)
 
     def on_validation_epoch_end(self) -> None:
@@ -153,10 +146,3 @@ class Task(LightningModule):
 
     def _metrics_of(self, split: str) -> dict[str, Any]:
         return dict(self._scores[split].named_children())
-
-
-class _MeanLoss(MeanMetric):
-    """By default a MeanMetric leaves NaNs out, which would hide them."""
-
-    def __init__(self) -> None:
-        super().__init__(nan_strategy="disable")

@@ -1,0 +1,80 @@
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from src.train import main
+
+ROOT = Path(__file__).parents[1]
+
+settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("quick")
+torch.set_num_threads(1)  # the tests run in parallel, and their nets are tiny
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Every test starts from the same seed, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    before = dict(os.environ)
+    torch.manual_seed(0)
+    yield
+    os.environ.clear()
+    os.environ.update(before)
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    def assert_bad_input(self, *fragments):
+        assert self.status == 2, self.err
+        assert len(self.err.splitlines()) <= 4 and "Traceback" not in self.err
+        for fragment in fragments:
+            assert fragment in self.err
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs the command line in this process."""
+
+    def run(*args):
+        capsys.readouterr()
+        try:
+            status = main([str(arg) for arg in args])
+        except SystemExit as stop:
+            status = stop.code
+        return Outcome(status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def fit(command):
+    """Runs `fit` on a shipped config, briefly, into the folder `run`."""
+
+    def run(*flags, config="digits", epochs=1, run_dir="run"):
+        length = ["--trainer.max_epochs", epochs] if epochs else []
+        return command("fit", "--config", config_path(config), "--run_dir", run_dir, *length, *flags)
+
+    return run
+
+
+def config_path(name):
+    return ROOT / "configs" / f"{name}.yaml"
+
+
+def summary_of(run_dir="run"):
+    return json.loads(Path(run_dir, "summary.json").read_text())

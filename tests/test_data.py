@@ -1,0 +1,222 @@
+import gzip
+import pickle
+import random
+import struct
+from pathlib import Path
+from urllib.error import URLError
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from torch.utils.data import Dataset, TensorDataset
+
+from src.data import CIFAR10, DataModule, Digits, FashionMNIST, ImageDataModule, Splits, split_indices
+from src.data.loading import make_loader
+from src.errors import InputError
+from tests.conftest import summary_of
+
+FASHION = Path("/usr/share/datasets/fashion-mnist")
+needs_fashion = pytest.mark.skipif(not FASHION.is_dir(), reason="needs Debian's dataset-fashion-mnist")
+
+
+class Given(DataModule):
+    def __init__(self, dataset, **options):
+        super().__init__(**options)
+        self.dataset = dataset
+
+    def load_splits(self):
+        return Splits(self.dataset, self.dataset)
+
+
+class Noisy(Dataset):
+    """Draws from all three generators, as users' augmentations do."""
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return torch.tensor([torch.rand(()).item(), np.random.rand(), random.random()]), index
+
+
+def epoch(loader, part=0):
+    return torch.cat([batch[part] for batch in loader])
+
+
+@given(size=st.integers(1, 60), batch_size=st.integers(1, 70))
+def test_training_drops_only_a_short_last_batch_and_evaluation_drops_nothing(size, batch_size):
+    data = Given(TensorDataset(torch.arange(size)), batch_size=batch_size, eval_batch_size=batch_size)
+    seen = epoch(data.train_dataloader()).tolist()
+    assert len(set(seen)) == len(seen) == (size // batch_size * batch_size or size)
+    assert epoch(data.val_dataloader()).tolist() == list(range(size))
+
+
+def test_every_epoch_and_every_seed_has_its_own_order():
+    orders = set()
+    for seed in range(3):
+        torch.manual_seed(seed)
+        loader = Given(TensorDataset(torch.arange(50)), batch_size=10).train_dataloader()
+        orders |= {tuple(epoch(loader).tolist()) for _ in range(3)}
+    assert len(orders) == 9
+
+
+def test_workers_give_the_same_batches_as_whole_tensors():
+    first, second = (Digits(shift=1, flip=True, num_workers=count).train_dataloader() for count in (None, 2))
+    assert (first.num_workers, second.num_workers, second.persistent_workers) == (0, 2, True)
+    for _ in range(2):
+        assert torch.equal(epoch(first), epoch(second))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_random_draws_differ_by_worker_and_epoch_and_leave_the_runs_own_alone(workers):
+    loader = Given(Noisy(), batch_size=2, num_workers=workers).train_dataloader()
+    state = torch.get_rng_state()
+    draws = torch.cat([epoch(loader), epoch(loader)])
+    assert all(len(column.unique()) == 16 for column in draws.T)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    ("device", "workers", "pinned"), [("cuda", None, True), ("cuda", 0, False), ("cpu", 2, False)]
+)
+def test_memory_is_pinned_only_with_workers_and_cuda(device, workers, pinned):
+    loader = make_loader(Noisy(), lambda inputs: inputs, 2, workers, torch.device(device))
+    assert loader.pin_memory == pinned
+    assert loader.persistent_workers == (workers != 0)
+
+
+@given(counts=st.lists(st.integers(1, 60), min_size=1, max_size=6), seed=st.integers(0, 9))
+def test_a_split_is_a_partition_that_keeps_every_class_in_training(counts, seed):
+    assume(sum(counts) >= 3 * len(counts))
+    labels = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+    train, test, val = split_indices(labels, [0.2, 0.1], seed)
+    assert sorted(torch.cat([train, test, val]).tolist()) == list(range(len(labels)))
+    assert len(labels[train].unique()) == len(counts)
+    assert len(test) == max(1, round(0.2 * len(labels)))
+
+
+def test_a_split_divides_each_class_in_proportion():
+    labels = torch.tensor([0] * 900 + [1] * 100)
+    parts = split_indices(labels, [0.2, 0.1])
+    assert [labels[part].bincount().tolist() for part in parts] == [[630, 70], [180, 20], [90, 10]]
+
+
+def test_the_seed_of_the_run_does_not_move_the_test_split():
+    first = Digits().splits.test.tensors[0]
+    torch.manual_seed(5)
+    assert torch.equal(first, Digits().splits.test.tensors[0])
+    assert not torch.equal(first, Digits(split_seed=1).splits.test.tensors[0])
+
+
+def test_normalisation_is_learned_from_the_training_split_alone():
+    data = Digits()
+    pixels = data.splits.train.tensors[0].double()
+    assert data.preprocessing["mean"] == pytest.approx([pixels.mean().item()])
+    assert data.preprocessing["std"] == pytest.approx([pixels.std(correction=0).item()])
+    assert (data.input_shape, data.num_classes, data.num_outputs) == ([1, 8, 8], 10, 10)
+
+
+def test_each_image_of_a_batch_gets_its_own_shift_and_flip():
+    images = torch.zeros(500, 2, 5, 7, dtype=torch.uint8)
+    images[:, :, 2, 1] = 1
+    moved = ImageDataModule(shift=1, flip=True).augment(images)
+    assert torch.equal(moved[:, 0], moved[:, 1]) and moved.sum() == 1000
+    places = {tuple(place) for place in moved[:, 0].nonzero()[:, 1:].tolist()}
+    assert places == {(row, column) for row in (1, 2, 3) for column in (0, 1, 2, 4, 5, 6)}
+
+
+def write_idx(folder, pack=False):
+    """Every pixel of an image is ten times its label."""
+    for prefix, count in (("train", 120), ("t10k", 20)):
+        labels = np.arange(count, dtype=np.uint8) % 10
+        for name, values in (
+            ("images-idx3", np.tile(10 * labels[:, None, None], (28, 28))),
+            ("labels-idx1", labels),
+        ):
+            content = (
+                struct.pack(f">{1 + values.ndim}I", 0x800 + values.ndim, *values.shape) + values.tobytes()
+            )
+            path = folder / f"{prefix}-{name}-ubyte{'.gz' * pack}"
+            path.write_bytes(gzip.compress(content) if pack else content)
+
+
+def write_cifar(folder):
+    """Red holds the label, and one green pixel marks row 1, column 2."""
+    (folder / "cifar-10-batches-py").mkdir()
+    for name in [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]:
+        labels = np.arange(20) % 10
+        rows = np.zeros((20, 3072), dtype=np.uint8)
+        rows[:, :1024], rows[:, 1024 + 32 + 2] = labels[:, None], 255
+        content = pickle.dumps({"data": rows, "labels": labels.tolist()}, protocol=2)
+        (folder / "cifar-10-batches-py" / name).write_bytes(content)
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_idx_files_are_read_gzipped_or_not(tmp_path, pack):
+    write_idx(tmp_path, pack)
+    splits = FashionMNIST(str(tmp_path)).splits
+    assert (len(splits.train), len(splits.val), len(splits.test)) == (110, 10, 20)
+    images, labels = splits.train.tensors
+    assert torch.equal(images[:, 0, 27, 27].long(), 10 * labels)
+
+
+@pytest.mark.parametrize("pack", [False, True])
+@pytest.mark.parametrize("keep", [0, 3, 10, 0.5, -1])
+def test_a_truncated_idx_file_is_named(tmp_path, pack, keep):
+    write_idx(tmp_path, pack)
+    (path,) = tmp_path.glob("train-images*")
+    content = path.read_bytes()
+    path.write_bytes(content[: len(content) // 2 if keep == 0.5 else keep])
+    with pytest.raises(InputError, match=r"train-images-idx3-ubyte.*Download it again"):
+        FashionMNIST(str(tmp_path)).load_splits()
+
+
+def test_cifar_batches_are_read_channel_by_channel(tmp_path):
+    write_cifar(tmp_path)
+    images, labels = CIFAR10(str(tmp_path)).splits.test.tensors
+    assert torch.equal(images[:, 0, 31, 31].long(), labels)
+    assert images[0, 1].nonzero().tolist() == [[1, 2]]
+
+
+def test_a_cifar_batch_cannot_run_code(tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return open, (str(tmp_path / "marker"), "w")
+
+    write_cifar(tmp_path)
+    (tmp_path / "cifar-10-batches-py" / "test_batch").write_bytes(pickle.dumps(Payload()))
+    with pytest.raises(InputError, match="test_batch"):
+        CIFAR10(str(tmp_path)).load_splits()
+    assert not (tmp_path / "marker").exists()
+
+
+@pytest.mark.parametrize(
+    ("config", "write", "flags"),
+    [
+        ("fashion_mlp", write_idx, []),
+        ("fashion_cnn", write_idx, []),
+        ("cifar10_resnet", write_cifar, ["--model.net.width", 8]),
+    ],
+)
+def test_image_configs_train_on_files_in_their_format(fit, tmp_path, config, write, flags):
+    write(tmp_path)
+    assert fit("--data.path", tmp_path, *flags, config=config, epochs=2).status == 0
+    assert (summary_of()["steps"], summary_of()["findings"]) == (2, [])
+
+
+def test_a_failed_download_names_the_flag_and_leaves_no_half_folder(fit, monkeypatch):
+    def offline(root, download):
+        root.mkdir()
+        raise URLError("no route")
+
+    monkeypatch.setattr("torchvision.datasets.FashionMNIST", offline)
+    fit(config="fashion_mlp").assert_bad_input("Cannot download", "--data.path")
+    assert not list(Path("data").iterdir())
+
+
+@needs_fashion
+def test_the_mlp_learns_the_real_fashion_mnist(fit):
+    assert fit("--data.path", FASHION, "--trainer.precision", 32, config="fashion_mlp").status == 0
+    assert summary_of()["splits"] == {"train": 55_000, "val": 5_000, "test": 10_000}
+    assert summary_of()["metrics"]["test/accuracy"] > 0.84
