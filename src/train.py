@@ -10,6 +10,8 @@ COMMANDS = {
     "fit": "Train, then test the best checkpoint",
     "validate": "Evaluate a run on its validation split",
     "test": "Evaluate a run on its test split",
+    "doctor": "Examine the model and the data before a long run",
+    "lr-find": "Find a learning rate",
 }
 
 

@@ -220,3 +220,11 @@ def test_the_mlp_learns_the_real_fashion_mnist(fit):
     assert fit("--data.path", FASHION, "--trainer.precision", 32, config="fashion_mlp").status == 0
     assert summary_of()["splits"] == {"train": 55_000, "val": 5_000, "test": 10_000}
     assert summary_of()["metrics"]["test/accuracy"] > 0.84
+
+
+def test_workers_can_be_spawned_as_on_macos():
+    data = Digits(num_workers=1)
+    data.trainer = lambda: "a Trainer cannot be pickled either"
+    loader = make_loader(data.splits.val, data.transform, 64, num_workers=1)
+    loader.multiprocessing_context = "spawn"
+    assert len(epoch(loader)) == 180

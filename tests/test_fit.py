@@ -130,6 +130,12 @@ def test_a_finished_run_is_never_overwritten(fit):
         ("--trainer.accelerator abacus", "abacus"),
         ("--guards.ignore [overfit]", "Did you mean 'overfitting'"),
         ("--checkpoints.monitor val/acuracy", "Did you mean 'val/accuracy'"),
+        ("--trainer.val_check_interval 1000", "val_check_interval"),
+        ("--trainer.callbacks+=EarlyStopping --trainer.callbacks.monitor val_loss", "val/loss"),
+        ("--trainer.logger CometLogger", "comet"),
+        ("--checkpoints.monitor lr", "--checkpoints.mode"),
+        ("--model.recipe.optimizer_args.lr 1", "not in recipe.optimizer_args"),
+        ("--data.shift 100", "out of sight"),
         ("--seed_everything -1", "seed_everything must be"),
         ("--config missing.yaml", "Cannot read the config missing.yaml"),
         ("--config broken.yaml", "broken.yaml, line 2"),
@@ -173,3 +179,28 @@ def test_digits_trains_on_cuda(fit, flags):
     assert (summary["device"], summary["findings"]) == ("cuda", [])
     assert summary["metrics"]["test/accuracy"] >= 0.97
     assert next(load("run").parameters()).device.type == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("flags", "last"), [("--trainer.max_steps 30", 30), ("--trainer.check_val_every_n_epoch 5", 38)]
+)
+def test_the_last_weights_always_compete_for_best(fit, flags, last):
+    fit(*flags.split(), epochs=2)
+    assert torch.load("run/checkpoints/best.ckpt")["global_step"] == last
+    assert "val/accuracy" in summary_of()["metrics"]
+
+
+def test_a_callback_from_the_config_changes_nothing_else(fit):
+    outcome = fit("--trainer.callbacks+=LearningRateMonitor")
+    assert "samples/s" in outcome.out
+    assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == ["best.ckpt", "last.ckpt"]
+
+
+def test_a_schedule_in_epochs_works_with_max_steps_alone(fit):
+    flags = "--trainer.max_epochs null --trainer.max_steps 21 --model.recipe.schedule restarts"
+    assert fit(*flags.split(), epochs=None).status == 0
+
+
+def test_a_rate_far_too_high_is_named_as_the_cause(fit):
+    outcome = fit("--model.recipe.lr", 1e6, "--trainer.precision", 32, epochs=2)
+    assert outcome.status == 3 and "learning rate" in outcome.err.splitlines()[-1]

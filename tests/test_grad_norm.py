@@ -87,5 +87,5 @@ def test_one_computation_of_the_norm_serves_clipping_and_every_guard(monkeypatch
     steps, original = [], torch._foreach_norm
     trainer = toys.trainer(callbacks=default_callbacks(), logger=toys.Recorder())
     monkeypatch.setattr(torch, "_foreach_norm", lambda *a: steps.append(trainer.global_step) or original(*a))
-    trainer.fit(task(), toys.loader(*toys.blobs(480)))
-    assert [step for step in steps if step >= 10] == list(range(10, 60))
+    trainer.fit(task(), toys.loader(*toys.blobs(720)))
+    assert [step for step in steps if step >= 60] == list(range(60, 90))

@@ -218,3 +218,13 @@ def test_half_precision_is_chosen_only_where_it_is_native(
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16)
     assert native_precision(device) == expected
+
+
+def test_sgd_takes_up_a_layer_that_is_unfrozen_later():
+    net = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    optimizer, before = make_optimizer(net, Recipe("cnn")), net[0].weight.clone()
+    for is_trained in (False, True):
+        net[0].requires_grad_(is_trained)
+        net(torch.ones(1, 2)).sum().backward()
+        optimizer.step()
+    assert not torch.equal(net[0].weight, before)

@@ -2,8 +2,16 @@
 
 from src.callbacks.defaults import default_callbacks
 from src.callbacks.grad_norm import GradNormLogger
+from src.callbacks.learning import LearningGuard
 from src.callbacks.nan import NaNGuard
 from src.callbacks.step_order import StepOrderGuard
 from src.callbacks.throughput import ThroughputLogger
 
-__all__ = ["GradNormLogger", "NaNGuard", "StepOrderGuard", "ThroughputLogger", "default_callbacks"]
+__all__ = [
+    "GradNormLogger",
+    "LearningGuard",
+    "NaNGuard",
+    "StepOrderGuard",
+    "ThroughputLogger",
+    "default_callbacks",
+]

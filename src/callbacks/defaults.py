@@ -3,6 +3,7 @@ from collections.abc import Mapping, Sequence
 from lightning import Callback
 
 from src.callbacks.grad_norm import GradNormLogger
+from src.callbacks.learning import LearningGuard
 from src.callbacks.nan import NaNGuard
 from src.callbacks.step_order import StepOrderGuard
 from src.callbacks.throughput import ThroughputLogger
@@ -22,6 +23,7 @@ def default_callbacks(
     return [
         NaNGuard(ignore, severity, max_skips=max_skips),
         StepOrderGuard(ignore, severity),
+        LearningGuard(ignore, severity),
         GradNormLogger(ignore, severity),
         ThroughputLogger(ignore, severity),
     ]

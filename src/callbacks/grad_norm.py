@@ -65,15 +65,11 @@ class _Recorder(Rule):
             return
         limit = update.clip.limit if update.clip and update.clip.is_norm else None
         self._updates[self.run.optimizers.index(update.optimizer)].append((update.norm, limit))
-        norms, interval, count = (
-            update.gradients.by_parameter,
-            self.run.detail_interval,
-            len(self.run.optimizers),
-        )
-        if norms and interval and (self.run.step <= count or self.run.step % interval < count):
-            for name, norm in zip(self.run.names(norms), norms.values(), strict=True):
-                key = f"grad_layer/{name.rpartition('.')[0] or name}"
-                self.layers[key] = math.hypot(self.layers.get(key, 0.0), norm)
+        interval, count = self.run.detail_interval, len(self.run.optimizers)
+        if interval and (self.run.step <= count or self.run.step % interval < count):
+            self.layers |= {
+                f"grad_layer/{name}": norm for name, norm in self.run.norms_by_layer(update).items()
+            }
 
     def take_layers(self) -> dict[str, float]:
         layers, self.layers = self.layers, {}

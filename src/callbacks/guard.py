@@ -88,6 +88,13 @@ def loss_in(outputs: Any) -> Tensor | None:
     return loss.detach() if torch.is_tensor(loss) and loss.numel() == 1 and loss.is_floating_point() else None
 
 
+def evaluation_losses(trainer: Trainer) -> dict[str, float]:
+    """The losses that the evaluation which has just ended logged."""
+    results = trainer._results
+    logged = results.metrics(on_step=False)["callback"] if results is not None else {}
+    return {name: float(value) for name, value in logged.items() if "loss" in name.lower()}
+
+
 def _plan(trainer: Trainer) -> Plan:
     if math.isinf(trainer.num_training_batches):
         return Plan(scheduler_periods={config.scheduler: 2 for config in _stepped_by(trainer)})

@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning import LightningModule, Trainer
 
-from src.callbacks.guard import Guard, loss_in
+from src.callbacks.guard import Guard, evaluation_losses, loss_in
 from src.checks.codes import Severity
 from src.checks.events import Rule
 from src.checks.observer import Observer
@@ -80,10 +80,9 @@ class NaNGuard(Guard):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         suspect, self._suspect = self._suspect, None
-        for name, value in trainer.logged_metrics.items():
-            is_evaluation_loss = "loss" in name and ("val" in name or "test" in name)
-            if is_evaluation_loss and not math.isfinite(value):
-                self._explain(trainer, float(value), [suspect] if suspect else [])
+        for loss in evaluation_losses(trainer).values():
+            if not math.isfinite(loss):
+                self._explain(trainer, loss, [suspect] if suspect else [])
 
     on_test_batch_end = on_validation_batch_end
     on_test_end = on_validation_end

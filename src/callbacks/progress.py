@@ -40,7 +40,7 @@ class RunProgress(ProgressBar):
         if self._is_enabled and console.is_terminal:
             text = TextColumn("{task.description}", markup=False)
             self._bar = Progress(
-                BarColumn(12), TimeRemainingColumn(), text, console=console, auto_refresh=False
+                BarColumn(8), TimeRemainingColumn(compact=True), text, console=console, auto_refresh=False
             )
             self._bar.add_task("", total=None)
             self._bar.start()
@@ -53,7 +53,8 @@ class RunProgress(ProgressBar):
     ) -> None:
         self._samples += samples_in(batch) * trainer.world_size
         now = perf_counter()
-        if not self._is_enabled or (now - self._shown_at < _REFRESH_SECONDS and not trainer.is_last_batch):
+        is_last = trainer.is_last_batch or trainer.should_stop or trainer.global_step == trainer.max_steps
+        if not self._is_enabled or (now - self._shown_at < _REFRESH_SECONDS and not is_last):
             return
         self._shown_at = now
         epochs = f"/{trainer.max_epochs}" if (trainer.max_epochs or 0) > 0 else ""
@@ -80,7 +81,7 @@ class RunProgress(ProgressBar):
     def _line(self, trainer: Trainer, pl_module: LightningModule) -> str:
         shown: dict[str, Any] = dict(trainer.progress_bar_metrics)
         if "val/loss" in trainer.callback_metrics:
-            shown["val/loss"] = trainer.callback_metrics["val/loss"]
+            shown["val"] = trainer.callback_metrics["val/loss"]
         return "  ".join([self._status, *(f"{name} {float(value):.3f}" for name, value in shown.items())])
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 from lightning import LightningModule, Trainer
 
 from src.callbacks.guard import Guard
+from src.callbacks.loader_advice import LoaderAdvice
 from src.callbacks.logging import is_due, log_values
 from src.checks.codes import Severity
 from src.checks.tensors import tensors_in
@@ -17,8 +18,13 @@ class ThroughputLogger(Guard):
         super().__init__(ignore, severity)
         self._clock: float | None = None
         self._waiting = self._computing = 0.0
-        self._samples = 0
+        self._samples = self._batches = 0
+        self._advice = LoaderAdvice(self._report)
         self._rates: dict[str, float] = {}
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        self._advice.check_settings(trainer)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._clock = None  # workers take a moment to start, and validation is not a wait for data
@@ -32,6 +38,7 @@ class ThroughputLogger(Guard):
         self._waiting += now - (self._clock or now)
         self._clock = now
         self._samples += samples_in(batch)
+        self._batches += 1
         self._rates = learning_rates(trainer)  # the scheduler will have moved on by the end of the batch
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
@@ -44,6 +51,8 @@ class ThroughputLogger(Guard):
                 "speed/data_wait": self._waiting / seconds,
             }
             log_values(trainer, self._rates | speed)
+            self._advice.add_window(self._batches, self._waiting, self._computing, trainer)
+            self._batches = 0
             self._waiting = self._computing = 0.0
             self._samples = 0
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 _DROPOUTS = {
@@ -47,3 +47,13 @@ class DropoutTrace(TorchFunctionMode):
     def _record(self, function: Callable[..., Any], rate: float, is_active: bool, inputs: Tensor) -> None:
         if rate > 0:
             self.calls.append(DropoutCall(function.__name__, rate, bool(is_active), inputs.requires_grad))
+
+
+def is_harmless_for(model: nn.Module) -> bool:
+    """A trace turns off attention's fast path and makes compiled code recompile, so those need a reason."""
+    return not any(
+        isinstance(module, nn.MultiheadAttention)
+        or hasattr(module, "_orig_mod")
+        or module._compiled_call_impl
+        for module in model.modules()
+    )

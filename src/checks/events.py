@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class Backward:
-    """One backward pass. Under a gradient scaler, `loss` is scaled."""
+    """One backward pass. `loss` is as it was before any gradient scaler multiplied it."""
 
     loss: Tensor
 

@@ -2,10 +2,12 @@
 
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
+
+_LAYER_DEPTH = 6  # nodes from the output of a layer to its parameters, at most
 
 Node = Any  # each kind of node is a class of its own, with attributes of its own
 
@@ -27,7 +29,7 @@ def inputs_of(node: Node) -> list[Node]:
 
 
 def operation(node: Node) -> str:
-    """ "LogSoftmax" for a LogSoftmaxBackward0."""
+    """The name without its suffix: LogSoftmax for a LogSoftmaxBackward0."""
     return re.sub(r"Backward.*", "", type(node).__name__)
 
 
@@ -50,3 +52,28 @@ def saved(node: Node, name: str) -> Tensor | None:
         )
     except (RuntimeError, AttributeError):  # already freed, or never set
         return None
+
+
+LOGIT_LOSSES = ("NllLoss", "NllLoss2D", "BinaryCrossEntropyWithLogits", "LogSoftmax")
+_REARRANGING = {
+    *("View", "UnsafeView", "Reshape", "ReshapeAlias", "Squeeze", "Unsqueeze", "Transpose", "Permute", "T"),
+    *("Slice", "Select", "Index", "Clone", "ToCopy", "Alias", "AsStrided", "Cat", "Stack"),
+}
+
+
+def source_of_logits(loss: Node) -> Node:
+    """The last node that computed anything before a loss took its output as logits."""
+    node = next(iter(inputs_of(loss)), None)
+    while node is not None and operation(node) in _REARRANGING:
+        node = next(iter(inputs_of(node)), None)
+    return node
+
+
+def nearest_parameter(node: Node, through: Callable[[str], bool] = lambda name: True) -> Tensor | None:
+    """A parameter of the last layer before a node, if only the given operations lie between."""
+    level = [node]
+    for _ in range(_LAYER_DEPTH):
+        level = [source for each in level if through(operation(each)) for source in inputs_of(each)]
+        if (parameter := next(leaves(level), None)) is not None:
+            return parameter
+    return None

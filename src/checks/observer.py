@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from . import spies
+from . import graph, spies
 from .events import Backward, Clip, Gradients, Rule, Update
 from .findings import listing
 from .tensors import parameter_names
 
 _FIRST_INSPECTIONS = 5
+_EARLY_INSPECTIONS = (10, 25, 50)  # much goes wrong early
 _INSPECTION_INTERVAL = 100
 _EVENTS = [name for name in vars(Rule) if not name.startswith("_") and name != "flag"]
 
@@ -58,21 +59,25 @@ class Observer:
         self.step = updates_done + 1
         self.backwards = 0
         self.detail_interval: int | None = None
+        self.rules: list[Rule] = []
         self.reported: set[str] = set()
         self._handlers: dict[str, list[Callable[..., None]]] = {event: [] for event in _EVENTS}
+        self._names: dict[Tensor, str] = {}
         self._cleanup = ExitStack()
         self._inspect_until = 0
-        self._is_paused = False
+        self.is_paused = False
         self._is_between_updates = not is_training
         self._measured: dict[Optimizer, Gradients] = {}
         self._clips: dict[Optimizer, Clip] = {}
         self._unscaled: set[Optimizer] = set()
         self._scale: float | None = None
+        self._scaled: tuple[Any, Any] | None = None  # a scaled loss, and the loss itself
         self._update: Update | None = None
         self._gradient_counts: set[tuple[int, int]] = set()
         self.inspect(_FIRST_INSPECTIONS)
 
     def add(self, rule: Rule) -> None:
+        self.rules.append(rule)
         self.reported |= rule.report.reported
         rule.report.reported = self.reported
         for event, handlers in self._handlers.items():
@@ -91,25 +96,25 @@ class Observer:
             close()
 
     def emit(self, event: str, *args: Any) -> None:
-        if not self._is_paused:
+        if not self.is_paused:
             for handler in self._handlers[event]:
                 handler(*args)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """For calls that are not steps of the run: a replay, or what torch does inside a call we watch."""
-        was_paused, self._is_paused = self._is_paused, True
+        was_paused, self.is_paused = self.is_paused, True
         try:
             yield
         finally:
-            self._is_paused = was_paused
+            self.is_paused = was_paused
 
     # What rules ask
 
     @property
     def is_inspecting(self) -> bool:
         """Whether rules may spend time on this update."""
-        return self.step <= self._inspect_until or self.step % _INSPECTION_INTERVAL < len(self.optimizers)
+        return self.step <= self._inspect_until
 
     def inspect(self, updates: int = 1) -> None:
         """Asks for a close look at the next updates of each optimiser."""
@@ -125,8 +130,26 @@ class Observer:
         return self.backwards / self.plan.batches_per_epoch if self.plan.batches_per_epoch else None
 
     def names(self, parameters: Iterable[Tensor]) -> list[str]:
-        known = parameter_names(self.model)
-        return [known.get(p, f"a parameter of shape {list(p.shape)}") for p in parameters]
+        parameters = list(parameters)
+        if not all(p in self._names for p in parameters):
+            self._names = parameter_names(self.model)
+        return [self._names.get(p, f"a parameter of shape {list(p.shape)}") for p in parameters]
+
+    def layer_of(self, parameter: Tensor) -> str:
+        (name,) = self.names([parameter])
+        return name.rpartition(".")[0] or name
+
+    def norms_by_layer(self, update: Update) -> dict[str, float]:
+        """Empty unless this update was measured in detail."""
+        norms: dict[str, float] = {}
+        for parameter, norm in (update.gradients.by_parameter or {}).items():
+            layer = self.layer_of(parameter)
+            norms[layer] = math.hypot(norms.get(layer, 0.0), norm)
+        return norms
+
+    def layer_before(self, node: graph.Node) -> str | None:
+        parameter = graph.nearest_parameter(node)
+        return None if parameter is None else self.layer_of(parameter)
 
     def subject(self, parameters: Sequence[Tensor]) -> tuple[str, str]:
         """The first name, for a finding's `where`, and all of them as a phrase."""
@@ -137,9 +160,10 @@ class Observer:
 
     def backward(self, call: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
         loss = tensors[0] if isinstance(tensors, list | tuple) and tensors else tensors
-        if self._is_paused or not isinstance(loss, Tensor):
+        if self.is_paused or not isinstance(loss, Tensor):
             return call(tensors, *args, **kwargs)
-        backward = Backward(loss)
+        scaled, self._scaled = self._scaled, None
+        backward = Backward(scaled[1] if scaled and scaled[0] is loss else loss)
         self._is_between_updates = False
         self.emit("before_backward", backward)
         with self.paused():  # activation checkpointing runs backward passes of its own
@@ -166,7 +190,7 @@ class Observer:
     def clip_with_norm(
         self, call: Callable[..., Any], parameters: Any, max_norm: float, *args: Any, **kwargs: Any
     ) -> Any:
-        if self._is_paused:  # the second half of clip_grad_norm_
+        if self.is_paused:  # the second half of clip_grad_norm_
             return call(parameters, max_norm, *args, **kwargs)
         clip = Clip(_as_list(parameters), float(max_norm), is_norm=True)
         return self._clip(clip, lambda: call(clip.parameters, max_norm, *args, **kwargs))
@@ -177,6 +201,11 @@ class Observer:
         clip = Clip(_as_list(parameters), float(clip_value), is_norm=False)
         return self._clip(clip, lambda: call(clip.parameters, clip_value, *args, **kwargs))
 
+    def scaler_scale(self, call: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
+        scaled = call(scaler, outputs)
+        self._scaled = scaled, outputs
+        return scaled
+
     def scaler_unscale(self, call: Callable[..., None], scaler: Any, optimizer: Optimizer) -> None:
         self._note_unscale(scaler, optimizer)
         call(scaler, optimizer)
@@ -184,7 +213,7 @@ class Observer:
     def scaler_step(
         self, call: Callable[..., Any], scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any
     ) -> Any:
-        if self._is_paused or optimizer not in self.optimizers or not scaler.is_enabled():
+        if self.is_paused or optimizer not in self.optimizers or not scaler.is_enabled():
             return call(scaler, optimizer, *args, **kwargs)
         self._note_unscale(scaler, optimizer)
         step, self._scale = self.step, scaler.get_scale()
@@ -198,7 +227,7 @@ class Observer:
             self._scale = None
 
     def loader_start(self, call: Callable[..., Any], loader: Any) -> Any:
-        if not self.backwards and not self._is_paused and self.plan.updates is None:
+        if not self.backwards and not self.is_paused and self.plan.updates is None:
             # Of the loaders started before the first backward pass, the longest is the training loader.
             try:
                 self.plan.batches_per_epoch = max(self.plan.batches_per_epoch or 0, len(loader))
@@ -207,7 +236,7 @@ class Observer:
         return call(loader)
 
     def _clip(self, clip: Clip, call: Callable[[], Any], returns_norm: bool = False) -> Any:
-        if self._is_paused:
+        if self.is_paused:
             return call()
         self.emit("before_clip", clip)
         clipped = {id(p) for p in clip.parameters if p.grad is not None}
@@ -246,7 +275,7 @@ class Observer:
 
     @torch.compiler.disable
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._is_paused:
+        if self.is_paused:
             return None
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
@@ -284,6 +313,8 @@ class Observer:
             self._unscaled.discard(optimizer)
             self.emit("after_update", update)
             self.step += 1
+            if self.step % _INSPECTION_INTERVAL == 0 or self.step in _EARLY_INSPECTIONS:
+                self.inspect()
             self._is_between_updates = True
 
 

@@ -28,6 +28,7 @@ _TARGETS: dict[str, tuple[Any, str]] = {
     "clip_norm": _body_of(clip_grad.clip_grad_norm_),
     "clip_with_norm": _body_of(clip_grad._clip_grads_with_norm_),
     "clip_value": _body_of(clip_grad.clip_grad_value_),
+    "scaler_scale": (torch.amp.GradScaler, "scale"),
     "scaler_step": (torch.amp.GradScaler, "step"),
     "scaler_unscale": (torch.amp.GradScaler, "unscale_"),
     "loader_start": (DataLoader, "__iter__"),

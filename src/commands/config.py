@@ -44,6 +44,11 @@ class Experiment(LightningCLI):
             },
         )
 
+    @property
+    def name(self) -> str:
+        """That of the first config file."""
+        return next((path.stem for path in _config_paths(self._args)), "run")
+
     def add_command_arguments(self, parser: LightningArgumentParser) -> None:
         """For the flags of one command alone."""
 
@@ -62,6 +67,8 @@ class Experiment(LightningCLI):
         flags = [arg for arg in self._args if arg not in ("-h", "--help")]
         wants_help = flags != self._args
         require(wants_help or flags, f"Give a config: {parser.prog} --config configs/digits.yaml")
+        if flags and not flags[0].startswith("-"):
+            raise InputError(f"A config comes after its flag: {parser.prog} --config {flags[0]}")
         for path in _config_paths(flags):
             _check_file(path)
         try:
@@ -111,13 +118,18 @@ def _as_input_error() -> Iterator[None]:
     """jsonargparse wraps what a constructor raises. The first cause is the one to show."""
     try:
         yield
-    except (ValueError, TypeError, ArgumentError) as error:
+    except (ValueError, TypeError, ImportError, ArgumentError) as error:
         cause: BaseException | None = error
-        while cause is not None and not isinstance(cause, InputError):
+        while cause is not None and not isinstance(cause, InputError | ImportError):
             cause = cause.__cause__
-        if cause is None:
-            raise
-        raise cause from None
+        if cause is not None:
+            raise InputError(str(cause)) from error
+        if size := next((size for size in SIZES if f'key "{size}"' in str(error)), None):
+            raise InputError(
+                f"The model needs {size}, which the data does not give. A source of classes passes "
+                "classes=[…] to Splits."
+            ) from error
+        raise
 
 
 def _config_paths(flags: list[str]) -> Iterator[Path]:

@@ -2,9 +2,12 @@
 
 import logging
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
+import lightning
 import torch
 from lightning import LightningModule, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
@@ -16,6 +19,7 @@ from src.callbacks.progress import console
 from src.checks import TrainingFault
 from src.errors import InputError
 
+_LIGHTNING = Path(lightning.__file__).parent
 _MOST_LAYERS = 16
 _NEEDLESS_WARNINGS = (
     ".*does not have many workers",  # whole-tensor batches need none
@@ -39,7 +43,13 @@ def run_command(command: Callable[[list[str]], int], args: list[str]) -> int:
             return 3
         except MisconfigurationException as error:
             raise InputError(str(error)) from error
-        except ValueError as error:
+        except (ValueError, RuntimeError) as error:
+            # What Lightning itself raises is about its settings, such as a metric that is not logged.
+            raised_in = traceback.extract_tb(error.__traceback__)[-1]
+            if Path(raised_in.filename).is_relative_to(_LIGHTNING) and (raised_in.line or "").startswith(
+                "raise"
+            ):
+                raise InputError(str(error)) from error
             if "more than 1 value per channel" in str(error):
                 raise InputError("BatchNorm cannot train on one sample. Raise --data.batch_size.") from error
             raise

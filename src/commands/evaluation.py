@@ -11,7 +11,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from src.callbacks import default_callbacks
 from src.commands.console import show_metrics
 from src.commands.saved_run import SavedRunParser
-from src.commands.trainer import make_trainer
+from src.commands.trainer import device_type_for, make_trainer
 from src.data import DataModule
 from src.errors import require
 from src.runs.folder import write_output
@@ -30,7 +30,8 @@ def evaluate_run(stage: _Stage, args: list[str]) -> int:
     trainer = make_trainer(
         {
             **vars(options.trainer),
-            "precision": options.trainer.precision or saved.precision,
+            "precision": options.trainer.precision
+            or saved.precision_on(device_type_for(options.trainer.accelerator)),
             "callbacks": default_callbacks(guards["ignore"], guards["severity"]) if guards["enabled"] else [],
             "logger": False,
             "default_root_dir": saved.path.parent,

@@ -7,6 +7,7 @@ from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.plugins import Precision
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from src.callbacks.progress import RunProgress, console
@@ -38,9 +39,6 @@ class Fit(Experiment):
         if self.config.run_dir is not None:
             RunFolder(Path(self.config.run_dir)).check_is_free()
 
-    def run_name(self) -> str:
-        return Path(str(self.config.config[0])).stem if self.config.get("config") else "run"
-
     def callbacks(self) -> list[Callback]:
         """The config's own callbacks, and each guard that they do not already include."""
         own = as_list(self.config_init.trainer.callbacks)
@@ -52,8 +50,15 @@ class Fit(Experiment):
 
 def main(args: list[str]) -> int:
     fit = Fit(args)
-    fit.build_trainer(logger=False)  # fails on a bad argument before there is a folder to leave behind
-    folder = RunFolder(Path(fit.config.run_dir)) if fit.config.run_dir else RunFolder.new(fit.run_name())
+    folder = RunFolder(Path(fit.config.run_dir)) if fit.config.run_dir else RunFolder.new(fit.name)
+    try:
+        return _run(fit, folder)
+    finally:
+        if not fit.config.run_dir and not any(folder.path.iterdir()):  # the config was refused
+            folder.path.rmdir()
+
+
+def _run(fit: Fit, folder: RunFolder) -> int:
     checkpoints = Checkpoints(folder, fit.blueprint(), **vars(fit.config.checkpoints))
     summary = Summary(folder)
     trainer = fit.build_trainer(
@@ -83,6 +88,8 @@ def main(args: list[str]) -> int:
     except BaseException as error:
         stopped_by = _signal_behind(error)
         summary.write(trainer, "interrupted" if stopped_by else "failed", None if stopped_by else error)
+        if stopped_by:
+            console.print(f"Interrupted after {trainer.global_step:,} updates.")
         if not isinstance(error, InputError):
             console.print(f"Run folder: {folder.path}")
         if stopped_by is None:
@@ -110,7 +117,7 @@ def _resolved_config(fit: Fit, trainer: Trainer) -> dict[str, Any]:
     """Repeats the run, in a folder of its own."""
     config = fit.as_dict()
     del config["run_dir"]
-    if not fit.config.trainer.plugins:
+    if not any(isinstance(plugin, Precision) for plugin in as_list(fit.config_init.trainer.plugins)):
         config["trainer"]["precision"] = trainer.precision
     return config
 

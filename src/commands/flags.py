@@ -57,6 +57,7 @@ def describe_cause(error: ArgumentError) -> str:
     message = " ".join(dict.fromkeys(cause.rstrip(".") + "." for cause in causes[:3]))
     message = re.sub(r"an? <class '(?:\w+\.)*(\w+)'>", r"type \1", message)
     message = re.sub(r"a typing.Literal\[(.*?)\]", r"one of \1", message)
+    message = re.sub(r"\. Expected one of ", ", ", message)
     return f"{subject}: {message}" if subject else message
 
 

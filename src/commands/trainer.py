@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from lightning import Trainer
+from lightning.pytorch.plugins import Precision
 
 from src.errors import InputError, require
 from src.recipe.hardware import native_precision, tune_backend
@@ -21,12 +22,13 @@ def make_trainer(options: dict[str, Any]) -> Trainer:
         require(options.get(name) != 0, f"trainer.{name} is 0, so nothing would be trained.")
     require((options.get("gradient_clip_val") or 0) >= 0, "trainer.gradient_clip_val must be 0 or more.")
 
-    device_type = _device_type(options.get("accelerator", "auto"))
+    device_type = device_type_for(options.get("accelerator", "auto"))
     plugins = as_list(options.get("plugins"))
-    if options.get("precision") is None and not plugins:
+    if options.get("precision") is None and not any(isinstance(plugin, Precision) for plugin in plugins):
         options = options | {"precision": native_precision(device_type)}
     tune_backend(device_type)
-    if not any(hasattr(plugin, "save_checkpoint") for plugin in plugins):
+    has_own_io = getattr(options.get("strategy"), "_checkpoint_io", None) is not None
+    if not has_own_io and not any(hasattr(plugin, "save_checkpoint") for plugin in plugins):
         plugins.append(AtomicCheckpointIO())
     options = options | {"plugins": plugins}
     try:
@@ -42,7 +44,7 @@ def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _device_type(accelerator: Any) -> str:
+def device_type_for(accelerator: Any) -> str:
     if accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available():
         return "cuda"
     if accelerator in ("auto", "gpu", "mps") and torch.backends.mps.is_available():

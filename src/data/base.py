@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from lightning import LightningDataModule
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from src.data.loading import make_loader
 from src.errors import require
@@ -17,7 +17,8 @@ class Splits:
     """The data of a source. A TensorDataset is batched as whole tensors; any other goes through workers.
 
     Attributes:
-        classes: The label of each class index, for classification.
+        classes: The label of each class index, for classification. Integer targets in a
+            TensorDataset count as classes without it.
     """
 
     train: Dataset
@@ -54,7 +55,10 @@ class DataModule(LightningDataModule):
         raise NotImplementedError(f"{type(self).__name__} must define load_splits().")
 
     def transform(self, inputs: Tensor) -> Tensor:
-        """Turns a whole batch of stored inputs into what the net takes. Applies to every split."""
+        """Turns a whole batch of stored inputs into what the net takes. Applies to every split.
+
+        Here and in `augment`, the inputs may be on the CPU or on the GPU: use `inputs.device`.
+        """
         return inputs
 
     def augment(self, inputs: Tensor) -> Tensor:
@@ -64,6 +68,10 @@ class DataModule(LightningDataModule):
     @cached_property
     def splits(self) -> Splits:
         splits = self.load_splits()
+        if splits.classes is None and isinstance(splits.train, TensorDataset):
+            targets = splits.train.tensors[-1]
+            if len(splits.train.tensors) > 1 and targets.dtype == torch.long and targets.ndim == 1:
+                splits.classes = range(int(targets.max()) + 1)
         if splits.classes is not None:
             self.preprocessing.setdefault("classes", list(splits.classes))
         return splits
@@ -108,6 +116,11 @@ class DataModule(LightningDataModule):
         return make_loader(
             dataset, self.transform, batch_size, self.num_workers, device, self._seed, **training
         )
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Workers that are spawned get a copy for `transform` and `augment`. They need none of these.
+        left_out = ("splits", "_first_batch")
+        return {name: value for name, value in vars(self).items() if name not in left_out} | {"trainer": None}
 
     def state_dict(self) -> dict[str, Any]:
         return {"preprocessing": self.preprocessing}

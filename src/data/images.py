@@ -56,6 +56,7 @@ class ImageDataModule(DataModule):
             inputs = torch.where(mirrored, inputs.flip(-1), inputs)
         if self.shift:
             count, _, height, width = inputs.shape
+            require(self.shift < min(height, width), f"A shift of {self.shift} moves images out of sight.")
             windows = F.pad(inputs, [self.shift] * 4).unfold(2, height, 1).unfold(3, width, 1)
             top, left = torch.randint(2 * self.shift + 1, (2, count), device=inputs.device)
             inputs = windows[torch.arange(count, device=inputs.device), :, top, left]

@@ -13,7 +13,7 @@ def split_indices(labels: Tensor, shares: list[float], seed: int = 0) -> list[Te
     splitter is not used because it refuses rare classes, and takes a second to import.
 
     Args:
-        labels: A class index for each sample. All zeros gives a plain random split.
+        labels: A class index for each sample. Real-valued targets give a plain random split.
         shares: The share of all samples in each held-out part.
         seed: The same seed gives the same split.
     """
@@ -21,6 +21,8 @@ def split_indices(labels: Tensor, shares: list[float], seed: int = 0) -> list[Te
         all(0 <= share < 1 for share in shares) and sum(shares) < 1,
         f"The held-out shares must be 0 or more and add up to less than 1, not {shares}.",
     )
+    if labels.is_floating_point() or labels.ndim > 1:
+        labels = torch.zeros(len(labels), dtype=torch.long)
     generator = torch.Generator().manual_seed(seed)
     order = torch.randperm(len(labels), generator=generator)
     order = order[labels[order].argsort(stable=True)]

@@ -33,7 +33,9 @@ def make_optimizer(
         for name in ("lr", "weight_decay", "momentum", "betas", "eps")
         if name in accepted and (value := getattr(recipe, name)) is not None
     }
-    if "fused" in accepted and "foreach" not in recipe.optimizer_args and _can_fuse(net):
+    # Fused SGD is left out: it fails on unfrozen layers, and on a first update that the scaler skips.
+    is_adam = recipe.optimizer in ("Adam", "AdamW")
+    if is_adam and "foreach" not in recipe.optimizer_args and _can_fuse(net):
         options["fused"] = True
 
     exempt = {p for m in net.modules() if isinstance(m, _NORMALIZATIONS) for p in m.parameters()}

@@ -19,10 +19,11 @@ _PRESETS: dict[Preset, dict[str, Any]] = {
     "gan": {"optimizer": "Adam", "lr": 2e-4, "weight_decay": 0.0, "betas": (0.5, 0.999)},
     "finetune": {"optimizer": "AdamW", "lr": 2e-5, "weight_decay": 0.01},
 }
+_UNSUITED = ("Optimizer", "LBFGS", "SparseAdam")  # they take no parameter groups, or no dense gradients
 _OPTIMIZERS = {
     name: value
     for name, value in vars(torch.optim).items()
-    if inspect.isclass(value) and issubclass(value, torch.optim.Optimizer) and name != "Optimizer"
+    if inspect.isclass(value) and issubclass(value, torch.optim.Optimizer) and name not in _UNSUITED
 }
 
 
@@ -96,6 +97,8 @@ class Recipe:
             self.milestones is None or self.schedule == "step",
             f"recipe.milestones has no effect on the {self.schedule} schedule. Set recipe.schedule to step.",
         )
+        for name in self.optimizer_args:
+            require(not hasattr(self, name), f"Set {name} as recipe.{name}, not in recipe.optimizer_args.")
         accepted = inspect.signature(self.optimizer_class).parameters
         for name in [*self.optimizer_args, *self._given("momentum", "betas", "eps")]:
             require(name in accepted, f"The optimizer {self.optimizer_class.__name__} takes no {name}.")

@@ -18,7 +18,14 @@ from src.errors import InputError, require
 
 SIZES = ("input_shape", "num_outputs", "num_classes")  # go from the data to the task and the net
 
-_TRUSTED_PACKAGES = ("src.", "torch.nn.", "torchvision.models.", "lightning.pytorch.")
+_TRUSTED_PACKAGES = (
+    "src.",
+    "torch.nn.",
+    "torchvision.models.",
+    "torchvision.transforms.",
+    "torchmetrics.",
+    "lightning.pytorch.",
+)
 _PARTS = (nn.Module, Dataset)
 
 

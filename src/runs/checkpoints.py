@@ -14,6 +14,7 @@ from src.checks import Finding, TrainingFault
 from src.checks.tensors import is_finite
 from src.errors import InputError, require, suggest
 from src.runs.folder import FORMAT, RunFolder, write_atomically
+from src.tasks import Task
 
 _USUAL_MONITORS = ("val/loss", "val_loss")
 
@@ -25,7 +26,7 @@ class Checkpoints(Checkpoint):
         folder: The run's folder.
         blueprint: How to rebuild the model and the data. It is stored in every checkpoint.
         monitor: The metric that picks best.ckpt. Unless set, the validation loss.
-        mode: Whether that metric is best at its min or its max. Unless set, min for a loss or an error.
+        mode: Whether that metric is best at its min or its max. Unless set, what the metric says.
     """
 
     def __init__(
@@ -43,10 +44,21 @@ class Checkpoints(Checkpoint):
     def best_model_path(self) -> str:
         return str(self.folder.best) if self.folder.best.exists() else ""
 
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        # Lightning validates only when one is due, so the last weights might never compete for best.
+        if 0 < trainer.max_steps <= trainer.global_step:
+            trainer.should_stop = True
+        if trainer.should_stop or (trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs):
+            trainer.check_val_every_n_epoch, trainer.val_check_batch = None, 1
+
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.sanity_checking or trainer.state.fn != "fit":
             return
-        metrics = {name: float(value) for name, value in trainer.callback_metrics.items() if "val" in name}
+        metrics = {
+            name: float(value)
+            for name, value in trainer.callback_metrics.items()
+            if name.startswith(("val", "eval"))
+        }
         score = self._score(trainer)
         if score is None or self._best_score is None or score < self._best_score:
             self._best_score, self.best_metrics = score, metrics
@@ -68,8 +80,8 @@ class Checkpoints(Checkpoint):
         require(
             name in logged, f"checkpoints.monitor is {name!r}, which is not logged. {suggest(name, logged)}"
         )
-        is_error = any(word in name.lower() for word in ("loss", "error", "mse", "mae", "perplexity"))
-        value = float(logged[name]) * (1 if (self.mode or ("min" if is_error else "max")) == "min" else -1)
+        self.mode = self.mode or _mode_of(name, trainer.lightning_module)
+        value = float(logged[name]) * (1 if self.mode == "min" else -1)
         return trainer.strategy.broadcast(math.inf if math.isnan(value) else value)
 
     def _save(self, trainer: Trainer, path: Path) -> None:
@@ -132,6 +144,17 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         written <= FORMAT, f"{path} has format {written}, and this version reads up to {FORMAT}. Upgrade."
     )
     return checkpoint
+
+
+def _mode_of(monitor: str, model: LightningModule) -> Literal["min", "max"]:
+    """Guessing from the name could keep the worst epoch without a word."""
+    metrics = model.metrics() if isinstance(model, Task) else {}
+    higher_is_better = getattr(metrics.get(monitor.removeprefix("val/")), "higher_is_better", None)
+    require(
+        higher_is_better is not None or "loss" in monitor,
+        f"Is {monitor} best when low or when high? Set --checkpoints.mode to min or max.",
+    )
+    return "max" if higher_is_better else "min"
 
 
 def _is_plain(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """The layout of a run folder, and writing files so that a crash never leaves half of one."""
 
+import json
 import os
 from datetime import datetime
 from itertools import count
@@ -38,9 +39,15 @@ class RunFolder:
                     raise _unwritable(path, error) from error
         return cls(path)
 
+    def status(self) -> str | None:
+        try:
+            return json.loads(self.summary.read_bytes())["status"]
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
     def check_is_free(self) -> None:
         require(
-            not (self.last.exists() or self.best.exists()),
+            not (self.last.exists() or self.best.exists() or self.status() == "finished"),
             f"{self.path} already holds a run, which is left as it is. Choose another --run_dir.",
         )
 

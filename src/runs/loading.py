@@ -32,11 +32,9 @@ class SavedRun:
         self.checkpoint = read_checkpoint(self.path)
         self.blueprint = self.checkpoint["surefit"]
 
-    @property
-    def precision(self) -> str:
-        """The run's own, so that evaluating it again gives the same figures."""
-        has_device = self.blueprint["device"] != "cuda" or torch.cuda.is_available()
-        return self.blueprint["precision"] if has_device else "32-true"
+    def precision_on(self, device_type: str) -> str:
+        """On the run's kind of device its own, so that evaluating it again gives the same figures."""
+        return self.blueprint["precision"] if device_type == self.blueprint["device"] else "32-true"
 
     def model(self) -> LightningModule:
         with preserved_randomness(torch.device("cpu")):

@@ -26,7 +26,7 @@ class Task(LightningModule):
         super().__init__()
         self.net = net
         self.recipe = recipe.resolved()
-        self._scores = nn.ModuleDict()
+        self._scores: dict[str, Metric] = {}  # not a submodule, so a metric's own weights stay out
         self._losses = TrainingLosses()
         if recipe.initialize:
             initialize(net)
@@ -42,7 +42,9 @@ class Task(LightningModule):
     def prediction_and_target(self, batch: Any) -> tuple[Tensor, Tensor]:
         """What `loss` and the metrics compare. Override it when a batch is not (inputs, targets)."""
         inputs, target = batch
-        return self(inputs), target
+        prediction = self(inputs)
+        is_one_number = target.ndim == 1 and prediction.shape[1:] == (1,)
+        return prediction.squeeze(1) if is_one_number else prediction, target
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.net(inputs)
@@ -68,6 +70,7 @@ class Task(LightningModule):
 
     def scheduler_for(self, optimizer: Optimizer) -> LRScheduler:
         """The recipe's schedule, stretched over the length of this run."""
+        self.trainer.fit_loop.setup_data()  # with only max_steps, Lightning has not yet counted the batches
         updates = self.trainer.estimated_stepping_batches
         per_epoch = self.trainer.num_training_batches / self.trainer.accumulate_grad_batches
         if not 0 <= updates < math.inf:
@@ -107,15 +110,11 @@ class Task(LightningModule):
 
     # Evaluation
 
-    def setup(self, stage: str) -> None:
-        for split in ("val", "test"):
-            self._scores[split] = nn.ModuleDict({"loss": MeanLoss(), **self.metrics()})
-
     def validation_step(self, batch: Any, batch_idx: int) -> STEP_OUTPUT:
-        return self._evaluate("val", batch)
+        return self._evaluate(batch)
 
     def test_step(self, batch: Any, batch_idx: int) -> STEP_OUTPUT:
-        return self._evaluate("test", batch)
+        return self._evaluate(batch)
 
     def on_validation_epoch_end(self) -> None:
         self._log_scores("val")
@@ -126,23 +125,25 @@ class Task(LightningModule):
     def predict_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
         return self(batch) if isinstance(batch, Tensor) else self.prediction_and_target(batch)[0]
 
-    def _evaluate(self, split: str, batch: Any) -> Tensor:
+    def _evaluate(self, batch: Any) -> Tensor:
         prediction, target = self.prediction_and_target(batch)
         loss = self.loss(prediction, target)
         if prediction.dtype in (torch.float16, torch.bfloat16):
             prediction = prediction.float()
-        for name, metric in self._metrics_of(split).items():
-            if name == "loss":
-                metric.update(loss, len(prediction))
-            else:
-                metric.update(prediction, target)
+        self._scores = self._scores or self._new_scores()
+        for metric in self._scores.values():
+            metric.update(
+                *((loss, len(prediction)) if isinstance(metric, MeanLoss) else (prediction, target))
+            )
         return loss
 
     def _log_scores(self, split: str) -> None:
-        for name, metric in self._metrics_of(split).items():
-            if metric.update_called:
+        scores, self._scores = self._scores, {}
+        if self.trainer.strategy.reduce_boolean_decision(bool(scores), all=False):
+            for name, metric in (scores or self._new_scores()).items():  # a process can have had no samples
                 self.log(f"{split}/{name}", metric.compute(), sync_dist=True)
-                metric.reset()
 
-    def _metrics_of(self, split: str) -> dict[str, Any]:
-        return dict(self._scores[split].named_children())
+    def _new_scores(self) -> dict[str, Metric]:
+        return {
+            name: metric.to(self.device) for name, metric in {"loss": MeanLoss(), **self.metrics()}.items()
+        }

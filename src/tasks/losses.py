@@ -42,6 +42,6 @@ class TrainingLosses:
     def log(self, module: LightningModule) -> None:
         unlogged, self._unlogged = self._unlogged, {}
         for name, losses in unlogged.items():
-            # Lightning has divided each loss by the number of batches in an update.
-            mean = torch.stack(losses).float().nanmean() * module.trainer.accumulate_grad_batches
-            module.log(f"train/{name}", mean)
+            # Lightning has divided the main loss by the number of batches in an update.
+            factor = module.trainer.accumulate_grad_batches if name == "loss" else 1
+            module.log(f"train/{name}", torch.stack(losses).float().nanmean() * factor)

@@ -2,10 +2,13 @@
 
 from .clearing import ErasedGradients, StaleGradients
 from .clipping import ClippingOrder
+from .curves import Diverging, LossAtChance
+from .gradient_flow import NoGradient, VanishingGradient
 from .modes import TrainingMode
 from .parameters import OptimizerMismatch, WeightsNotUpdating
 from .retention import GraphRetention
 from .schedule import Scheduling
+from .units import DeadUnits
 
 # Where two rules could explain the same thing, the more specific one comes first.
 LOOP_RULES = (
@@ -18,3 +21,4 @@ LOOP_RULES = (
     WeightsNotUpdating,
     GraphRetention,
 )
+LEARNING_RULES = (Diverging, DeadUnits, NoGradient, VanishingGradient, LossAtChance)

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 
-from ..dropout_trace import DropoutTrace
-from ..events import Rule, Update
+from ..dropout_trace import DropoutCall, DropoutTrace, is_harmless_for
+from ..events import Backward, Rule, Update
 from ..findings import Report, listing
 from ..hooks import Hook, entry_points, module_names
 from ..observer import Observer, parameters_of
@@ -74,7 +74,7 @@ class TrainingMode(Rule):
         self._has_traced = False
         self._modes: list[bool] = []
 
-    def before_backward(self, backward: Any) -> None:
+    def before_backward(self, backward: Backward) -> None:
         if self.run.is_inspecting:
             self._modules = list(self.run.model.modules())
         self._modes = [module.training for module in self._modules]
@@ -159,8 +159,7 @@ class EvaluationMode(Rule):
         self._checked_at = self.run.backwards, checked + 1
         self.run.inspect()
         self._random_state = TorchRandomState(device_of(self.run.model))
-        # A trace turns off attention's fast path and makes compiled code recompile, so those need a reason.
-        if self._is_random or not any(map(_is_changed_by_trace, part.modules())):
+        if self._is_random or is_harmless_for(part):
             self._trace = self._hooks.enter_context(DropoutTrace())
 
     def after_evaluation(self, part: nn.Module) -> None:
@@ -171,15 +170,8 @@ class EvaluationMode(Rule):
         trace, self._trace = self._trace, None
         if layers := in_train_mode(self.run, part):
             flag_train_mode(self, layers)
-        for call in trace.calls if trace else []:
-            if call.is_active:
-                self.flag(
-                    "train-mode-evaluation",
-                    f"{call.name} dropped units at a rate of {call.rate:g} during evaluation, so two "
-                    "evaluations of the same weights differ.",
-                    "make it follow the mode: pass training=self.training, or a rate of 0 in eval mode.",
-                    call.name,
-                )
+        fix = "make it follow the mode: pass training=self.training, or a rate of 0 in eval mode."
+        flag_active_dropout(self, trace.calls if trace else [], fix)
 
     def close(self) -> None:
         self._hooks.close()
@@ -196,6 +188,11 @@ def flag_train_mode(rule: Rule, layers: list[nn.Module], is_certain: bool = True
     )
 
 
-def _is_changed_by_trace(module: nn.Module) -> bool:
-    is_compiled = hasattr(module, "_orig_mod") or module._compiled_call_impl is not None
-    return is_compiled or isinstance(module, nn.MultiheadAttention)
+def flag_active_dropout(rule: Rule, calls: list[DropoutCall], fix: str) -> None:
+    for call in calls:
+        if call.is_active:
+            message = (
+                f"{call.name} dropped units at a rate of {call.rate:g} during evaluation, so two evaluations "
+                "of the same weights differ."
+            )
+            rule.flag("train-mode-evaluation", message, fix, call.name)

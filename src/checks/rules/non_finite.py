@@ -15,9 +15,10 @@ from ..observer import Observer
 from ..replay import Origin, Pass, backward_origin, forward_origin
 from ..tensors import is_finite, tensors_in
 
+DATA_FIX = "fill or drop missing values, and look for a division by 0 in the preprocessing."
 _MOST_OVERFLOWS = 30  # in a row: by then the scaler has halved its scale to far below 1
 _MOST_PASSES = 256
-_STEEP_AT_ZERO = ("Sqrt", "Rsqrt", "Log", "Pow", "Div", "Reciprocal", "Acos", "Asin", "Std", "Norm")
+_STEEP_AT_ZERO = ("Log", "Sqrt", "Rsqrt", "Acos", "Asin", "Reciprocal", "Div", "Std")
 
 
 class NonFinite(Rule):
@@ -112,6 +113,10 @@ class NonFinite(Rule):
         if self._blame_data(passes, split) or self._blame_target(loss):
             return
         origin = self._locate("non-finite-loss", forward_origin, passes)
+        if origin is None and loss is not None:  # the model's output is finite, so it lies in the loss
+            if self._blame_residual(loss):
+                return
+            origin = _steep_operation(loss)
         if origin is not None and origin.dtype == torch.float16:
             cause, fix = (
                 "Half precision overflowed.",
@@ -133,10 +138,8 @@ class NonFinite(Rule):
             return
         bad = [p for p in update.parameters if not is_finite(p.grad)]  # type: ignore[arg-type]
         origin = self._locate("non-finite-gradient", backward_origin, self._passes)
-        if origin is None and loss is not None:  # it lies in code that cannot be replayed
-            operations = map(graph.operation, graph.nodes_under(loss.grad_fn))
-            steep = next((name for name in operations if name.startswith(_STEEP_AT_ZERO)), None)
-            origin = Origin(steep.lower(), "the loss", None) if steep and bad else None
+        if origin is None and loss is not None and bad:
+            origin = _steep_operation(loss)
         if origin is not None:
             detail = f"The first non-finite value came from the derivative of {origin}."
         elif bad:
@@ -147,7 +150,10 @@ class NonFinite(Rule):
             "keep the operation away from where its derivative is infinite, as with sqrt(x + 1e-12). "
             "With torch.where, make the unused branch finite too."
         )
-        if not bad or (origin and origin.operation in ("mm", "addmm", "convolution")):
+        is_steep = origin is not None and origin.operation.title().startswith(
+            (*_STEEP_AT_ZERO, "Pow", "Linalg")
+        )
+        if not bad or (self._healthy_updates and not is_steep):
             fix = "divide the learning rate by 10."
         message = f"The loss is finite but the gradient norm is {update.norm}. {detail}"
         self._stop("non-finite-gradient", message, fix, origin, self._passes)
@@ -170,16 +176,22 @@ class NonFinite(Rule):
                 return True
         return False
 
+    def _blame_residual(self, loss: Tensor) -> bool:
+        """A finite output minus a constant, in a loss written by hand, can only fail through the constant."""
+        if not (self._passes and self.report.stops("non-finite-loss")):  # so the output was not replayed
+            return False
+        for node in graph.nodes_under(loss.grad_fn):
+            sources, residual = graph.inputs_of(node), graph.saved(node, "self")
+            is_residual = [(graph.operation(s), len(graph.inputs_of(s))) for s in sources] == [("Sub", 1)]
+            if is_residual and residual is not None and not is_finite(residual):
+                self._flag_data(
+                    "the target", residual, f"training batch {self._passes[-1].index}", self._passes[-1:]
+                )
+                return True
+        return False
+
     def _flag_data(self, path: str, tensor: Tensor, batch: str, passes: list[Pass]) -> None:
-        places = torch.atleast_1d(~tensor.isfinite()).nonzero()
-        first = places[0].tolist()
-        position = f" at {first[1:]}" if first[1:] else ""
-        message = (
-            f"In {batch}, {path} holds {torch.atleast_1d(tensor)[tuple(first)].item()} in sample {first[0]}"
-            f"{position}. Non-finite values in all: {len(places)}."
-        )
-        fix = "fill or drop missing values, and look for a division by 0 in the preprocessing."
-        self._stop("non-finite-data", message, fix, path, passes)
+        self._stop("non-finite-data", describe_values(path, tensor, batch), DATA_FIX, path, passes)
 
     def _locate(self, code: str, find: Any, passes: list[Pass]) -> Origin | None:
         """A replay leaves gradients behind, so only a run that is about to stop gets one."""
@@ -207,6 +219,24 @@ class NonFinite(Rule):
         if isinstance(where, Origin):
             where = where.module or where.operation
         self.flag(code, message, fix, where)
+
+
+def describe_values(path: str, tensor: Tensor, batch: str) -> str:
+    """Says where a tensor of a batch is first non-finite."""
+    tensor = torch.atleast_1d(tensor)
+    places = (~tensor.isfinite()).nonzero()
+    sample, *position = places[0].tolist()
+    return (
+        f"In {batch}, {path} holds {tensor[sample, *position].item()} in sample {sample}"
+        f"{f' at {position}' if position else ''}. Non-finite values in all: {len(places)}."
+    )
+
+
+def _steep_operation(loss: Tensor) -> Origin | None:
+    """A guess, for the code around a hand-written loop's model, which cannot be replayed."""
+    operations = [graph.operation(node) for node in graph.nodes_under(loss.grad_fn)]
+    steep = next((name for name in _STEEP_AT_ZERO if name in operations), None)
+    return None if steep is None else Origin(steep.lower(), None, "probably, in the loss")
 
 
 def _save(batch: Any, path: Path) -> str:

@@ -1,0 +1,235 @@
+"""A healthy run, in parts that a case overrides, and the three ways to carry it out."""
+
+import logging
+import tempfile
+import warnings
+from contextlib import contextmanager, suppress
+
+import lightning
+import torch
+import torch.nn.functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+from benchmarks.catalogue.nets import ARCHITECTURES
+from src.callbacks import default_callbacks
+from src.checks import TrainingFault, watch
+from src.commands.doctor import diagnose
+
+CASES = []
+OPTIMIZERS = [
+    lambda parameters: torch.optim.AdamW(parameters, lr=3e-3),
+    lambda parameters: torch.optim.SGD(parameters, lr=0.03, momentum=0.9),
+    lambda parameters: torch.optim.RMSprop(parameters, lr=1e-3),
+]
+
+
+def case(code, hosts, seen_by=None):
+    """Registers a run.
+
+    Args:
+        code: The one finding that it must get, or None for a healthy run.
+        hosts: L for the callbacks, W for `watch`, D for `diagnose`.
+        seen_by: For a loop fault, the update at which it can first be observed.
+    """
+
+    def register(kind):
+        kind.code, kind.hosts, kind.seen_by = code, hosts, seen_by
+        CASES.append(kind)
+        return kind
+
+    return register
+
+
+class Run:
+    """Three epochs of eight batches. The variant picks the architecture, the optimiser and the seed."""
+
+    epochs, samples, batch_size = 3, 128, 16
+    interval = "step"
+    shuffle = True
+    causal = False
+
+    def __init__(self, variant):
+        self.variant = variant
+        torch.manual_seed(variant)
+        self.patterns = torch.randn(3, 6, 6)
+        self.net = self.make_net()
+
+    def make_net(self):
+        return ARCHITECTURES[self.variant % len(ARCHITECTURES)]()
+
+    def make_data(self, count):
+        labels = torch.randint(3, (count,))
+        return self.patterns[labels] + torch.randn(count, 6, 6), labels
+
+    def make_splits(self):
+        return self.make_data(self.samples), self.make_data(48)
+
+    def make_loaders(self):
+        train, val = (TensorDataset(*tensors) for tensors in self.make_splits())
+        return DataLoader(train, self.batch_size, shuffle=self.shuffle), DataLoader(val, 24)
+
+    def optimizer_for(self, parameters):
+        return OPTIMIZERS[self.variant % len(OPTIMIZERS)](parameters)
+
+    def make_optimizers(self):
+        return [self.optimizer_for(self.net.parameters())]
+
+    def make_scheduler(self, optimizer):
+        return None
+
+    def prepare(self):
+        """Runs once the optimiser exists."""
+
+    def trainer_options(self):
+        return {}
+
+    def lightning_config(self, optimizers, scheduler):
+        if scheduler is None:
+            return optimizers
+        return optimizers, [{"scheduler": scheduler, "interval": self.interval, "monitor": "val_loss"}]
+
+    def loss(self, inputs, targets):
+        return F.cross_entropy(self.net(inputs), targets)
+
+    def training_loss(self, inputs, targets):
+        return self.loss(inputs, targets)
+
+    def update(self, inputs, targets, index):
+        """A case that overrides this runs under manual optimisation in Lightning."""
+        self.optimizer.zero_grad()
+        self.backward(self.training_loss(inputs, targets))
+        self.step()
+
+    def step(self):
+        self.optimizer.step()
+        if self.scheduler and self.interval == "step":
+            self.scheduler.step()
+
+    def start_epoch(self, epoch): ...
+
+    def after_backward(self):
+        """Lightning's hook of that name."""
+
+    def evaluate(self, loader):
+        """In a hand-written loop only."""
+        modes = {module: module.training for module in self.net.modules()}
+        self.net.eval()
+        with torch.no_grad():
+            loss = sum(self.loss(*batch).item() for batch in loader)
+        for module, mode in modes.items():
+            module.training = mode
+        return loss
+
+    def validation_loss(self, inputs, targets):
+        """In Lightning only."""
+        return self.loss(inputs, targets)
+
+    def end_epoch(self, validation_loss):
+        if self.scheduler and self.interval == "epoch":
+            is_plateau = isinstance(self.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
+            self.scheduler.step(*[validation_loss] * is_plateau)
+
+    def after_epoch(self, loader):
+        """In both."""
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, run, val):
+        super().__init__()
+        self.run, self.net, self.causal, self.val = run, run.net, run.causal, val
+        self.automatic_optimization = type(run).update is Run.update
+
+    def configure_optimizers(self):
+        optimizers = self.run.make_optimizers()
+        self.run.scheduler = self.run.make_scheduler(optimizers[0])
+        self.run.prepare()
+        return self.run.lightning_config(optimizers, self.run.scheduler)
+
+    def on_train_epoch_start(self):
+        self.run.start_epoch(self.current_epoch)
+
+    def training_step(self, batch, batch_idx):
+        if self.automatic_optimization:
+            return self.run.training_loss(*batch)
+        optimizers = self.optimizers()
+        self.run.optimizers = optimizers if isinstance(optimizers, list) else [optimizers]
+        self.run.optimizer, self.run.backward = self.run.optimizers[0], self.manual_backward
+        self.run.update(*batch, batch_idx)
+        return None
+
+    def on_after_backward(self):
+        self.run.after_backward()
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self.run.validation_loss(*batch))
+
+    def on_train_epoch_end(self):
+        if not self.automatic_optimization:
+            self.run.end_epoch(self.trainer.callback_metrics.get("val_loss"))
+        self.run.after_epoch(self.val)
+
+
+def in_lightning(run, guarded=True):
+    train, val = run.make_loaders()
+    guards = default_callbacks() if guarded else []
+    quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+    with tempfile.TemporaryDirectory() as folder, suppress(TrainingFault):
+        options = {"accelerator": "cpu", "max_epochs": run.epochs, **quiet, **run.trainer_options()}
+        trainer = lightning.Trainer(callbacks=list(guards), logger=False, default_root_dir=folder, **options)
+        trainer.fit(Module(run, val), train, val)
+    return [finding for guard in guards for finding in guard.findings]
+
+
+def in_loop(run, guarded=True):
+    train, val = run.make_loaders()
+    run.optimizers = run.make_optimizers()
+    run.optimizer = run.optimizers[0]
+    run.scheduler = run.make_scheduler(run.optimizer)
+    run.prepare()
+    watched = watch(run.net, run.optimizers, run.scheduler)
+
+    def backward(loss):
+        if guarded:
+            watched.observe(loss)
+        loss.backward()
+
+    run.backward = backward
+    with suppress(TrainingFault), watched if guarded else suppress():
+        for epoch in range(run.epochs):
+            run.start_epoch(epoch)
+            for index, batch in enumerate(train):
+                run.update(*batch, index)
+            run.end_epoch(run.evaluate(val))
+            run.after_epoch(val)
+    return watched.findings
+
+
+def in_doctor(run):
+    train, val = run.make_loaders()
+    return diagnose(Module(run, val), train, val)
+
+
+HOSTS = {"L": in_lightning, "W": in_loop, "D": in_doctor}
+
+
+@contextmanager
+def quietly():
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            yield caught
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def problem_with(kind, host, variant):
+    """What is wrong with the findings of a case, or None. A fault must get its own code and no other."""
+    with quietly():
+        findings = HOSTS[host](kind(variant))
+    found = [each for each in findings if each.severity != "note" or each.code == kind.code]
+    if [each.code for each in found] != ([kind.code] if kind.code else []):
+        return "\n".join(map(str, found)) or "no finding"
+    if kind.seen_by and host != "D" and found[0].step > kind.seen_by + 3:
+        return f"seen at step {found[0].step}, though observable at {kind.seen_by}"
+    return None

@@ -1,0 +1,92 @@
+"""The checks around a hand-written loop."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from .codes import Severity
+from .findings import Finding, Report
+from .forward_passes import ForwardPasses
+from .observer import Observer
+from .rules import LEARNING_RULES, LOOP_RULES
+from .rules.non_finite import NonFinite
+
+
+def watch(
+    model: nn.Module | Sequence[nn.Module],
+    optimizer: Optimizer | Sequence[Optimizer],
+    scheduler: LRScheduler | Sequence[LRScheduler] | None = None,
+    *,
+    ignore: Iterable[str] = (),
+    severity: Mapping[str, Severity] | None = None,
+    folder: str | Path | None = None,
+) -> "Watch":
+    """Checks a training loop: put the whole loop, all epochs of it, in `with watch(…) as run:`.
+
+    Args:
+        model: The model, or several.
+        optimizer: Every optimiser that trains them.
+        scheduler: Their schedulers, if any.
+        ignore: Codes of findings to silence.
+        severity: New severities by code.
+        folder: Where to save a batch that gives a NaN. Unless set, it is not saved.
+    """
+    models = model if isinstance(model, nn.Module) else nn.ModuleList(model)
+    return Watch(models, _several(optimizer), _several(scheduler), Report(ignore, severity), folder)
+
+
+class Watch:
+    """A watched loop. An error is raised as TrainingFault from the call that reveals it, or at the end."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: list[Optimizer],
+        schedulers: list[LRScheduler],
+        report: Report,
+        folder: str | Path | None,
+    ) -> None:
+        if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
+            raise TypeError("watch takes a model, then a torch optimizer or a list of them.")
+        self._parts = model, optimizers, schedulers
+        self._report, self._folder = report, None if folder is None else Path(folder)
+        self._cleanup = ExitStack()
+
+    @property
+    def findings(self) -> list[Finding]:
+        return self._report.findings
+
+    def observe(self, loss: Tensor | float) -> None:
+        """Shows the checks the loss of a training batch, before any division for accumulation."""
+        value = loss.detach().mean() if isinstance(loss, Tensor) else torch.tensor(float(loss))
+        self._non_finite.check_loss(loss if isinstance(loss, Tensor) else value)
+        self._run.emit("on_loss", value)
+
+    def __enter__(self) -> Self:
+        run = self._run = Observer(*self._parts)
+        self._report.reported = set()
+        self._non_finite = NonFinite(run, self._report, folder=self._folder)
+        with ExitStack() as cleanup:
+            cleanup.callback(run.stop)
+            run.add(self._non_finite)
+            for rule in (*LOOP_RULES, ForwardPasses, *LEARNING_RULES):
+                run.add(rule(run, self._report))
+            run.start()
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        with self._cleanup:
+            if error is None:
+                self._run.emit("finish")
+
+
+def _several(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]

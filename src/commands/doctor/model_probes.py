@@ -1,0 +1,127 @@
+"""Runs the probes of `checks` on the steps of a LightningModule."""
+
+import copy
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+
+import torch
+from lightning import Trainer
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from src.callbacks.nan import call_step
+from src.checks.findings import Report
+from src.checks.hooks import module_names
+from src.checks.observer import Observer
+from src.checks.probes import inputs, memorizing
+from src.checks.probes.checklist import NotApplicable
+from src.checks.probes.dependence import Dependence, check_repeatability
+from src.checks.probes.sample import Sample
+from src.checks.probes.tracing import Step, Trace, trace_step
+from src.checks.rules.modes import EvaluationMode
+from src.checks.rules.non_finite import DATA_FIX, describe_values
+from src.checks.tensors import is_finite, tensors_in
+from src.commands.doctor.result import Examination
+
+
+class ModelProbes:
+    def __init__(
+        self, trainer: Trainer, result: Examination, samples: dict[str, Sample], validates: bool
+    ) -> None:
+        self._trainer, self._module = trainer, trainer.lightning_module
+        self._result, self._samples, self._report = result, samples, result.checklist.report
+        self._training = self._step(self._module.training_step)
+        self._validation = self._step(self._module.validation_step) if validates else self._training
+
+    def _step(self, method: Callable[..., Any]) -> Step:
+        return lambda batch: call_step(method, batch)
+
+    def _placed(self, batch: Any) -> Any:
+        """As Lightning would hand it to the step."""
+        batch = self._trainer.precision_plugin.convert_input(tree_map_only(Tensor, Tensor.clone, batch))
+        return self._trainer.strategy.batch_to_device(self._module._on_before_batch_transfer(batch))
+
+    def run(self) -> bool:
+        """Returns whether training is worth trying."""
+        module, report, checklist = self._module, self._report, self._result.checklist
+        weights = copy.deepcopy(module.state_dict())
+        batches = [self._placed(batch) for batch in self._result.train.spread(4)]
+        self._result.layer_names = module_names(module)
+        first = self._result.first_step = trace_step(
+            module, self._training, self._placed(self._result.train.batches[0])
+        )
+        module.load_state_dict(weights)
+        module.eval()
+
+        def traces(split: str, step: Step) -> list[Trace]:
+            chosen = self._samples[split].spread(4) if split in self._samples else []
+            with torch.set_grad_enabled(not module.automatic_optimization):
+                return [trace_step(module, step, self._placed(batch)) for batch in chosen]
+
+        training = traces("training", self._training)
+        checklist.run("non-finite-data", self._check_data)
+        checklist.run(
+            "label-range", lambda: inputs.check_labels(training, list(self._samples.values()), report)
+        )
+        checklist.run(
+            "input-scale",
+            lambda: inputs.check_scale(training, traces("validation", self._validation), report),
+        )
+        if "non-finite-data" in report.reported or any(
+            trace.has_impossible_labels for trace in (first, *training)
+        ):
+            return False
+
+        # Its finding comes last, so that any cause found meanwhile takes its place.
+        checklist.run_later("cannot-overfit-batch", lambda deferred: self._memorize(batches, deferred))
+        if not all(map(is_finite, module.parameters())):
+            module.load_state_dict(weights)
+        module.eval()
+        # By now even a head that started at zero responds to its inputs.
+        dependence = Dependence(module, self._training, batches[0], report)
+        is_causal = any(getattr(module, name, False) is True for name in ("causal", "is_causal"))
+        checklist.run("batch-mixing", dependence.check_batch_mixing)
+        checklist.run("future-leak", lambda: dependence.check_future_leak(is_causal))
+        checklist.run("train-mode-evaluation", self._check_evaluation)
+        return True
+
+    def _memorize(self, batches: list[Any], report: Report) -> str:
+        if len(self._trainer.optimizers) > 1:
+            raise NotApplicable("several optimisers have no one loss to lower")
+        return memorizing.check_memorizing(self._module, self._training, batches, report)
+
+    def _check_data(self) -> str:
+        for split, sample in self._samples.items():
+            if sample.non_finite is None:
+                continue
+            index, batch = sample.non_finite
+            loss = trace_step(self._module, self._training, self._placed(batch)).loss
+            if loss is not None and loss.requires_grad and is_finite(loss):
+                gradients = torch.autograd.grad(
+                    loss, [p for p in self._module.parameters() if p.requires_grad], allow_unused=True
+                )
+                if all(is_finite(gradient) for gradient in gradients if gradient is not None):
+                    continue  # the model handles missing values
+            path, tensor = next((path, tensor) for path, tensor in tensors_in(batch) if not is_finite(tensor))
+            self._report.add(
+                "non-finite-data",
+                None,
+                describe_values(path, tensor, f"{split} batch {index}"),
+                DATA_FIX,
+                path,
+            )
+        return f"{sum(len(sample.digests) for sample in self._samples.values()):,} samples read"
+
+    def _check_evaluation(self) -> str:
+        module, sample = self._module, self._samples.get("validation", self._result.train)
+        if self._validation is self._training and not module.automatic_optimization:
+            raise NotApplicable("there is no validation step")
+        mode = EvaluationMode(Observer(module, self._trainer.optimizers, is_training=False), self._report)
+        with closing(mode), torch.no_grad():
+            for _ in range(2):  # some models are traced only once they have been seen to draw random numbers
+                mode.before_evaluation(module)
+                self._validation(self._placed(sample.batches[0]))
+                mode.after_evaluation(module)
+            check_repeatability(module, self._validation, self._placed(sample.batches[0]), self._report)
+        return "no dropout in evaluation"

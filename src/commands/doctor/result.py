@@ -1,0 +1,21 @@
+from dataclasses import dataclass, field
+
+import torch
+
+from src.checks.probes.checklist import Checklist
+from src.checks.probes.sample import Sample
+from src.checks.probes.tracing import Trace
+
+
+@dataclass
+class Examination:
+    """The checklist, and what was measured on the way."""
+
+    checklist: Checklist
+    train: Sample
+    first_step: Trace | None = None
+    gradient_norms: dict[str, float] = field(default_factory=dict)
+    dead_shares: dict[str, float] = field(default_factory=dict)
+    step_seconds: list[float] = field(default_factory=list)
+    crash: Exception | None = None
+    layer_names: dict[torch.nn.Module, str] = field(default_factory=dict)

@@ -1,0 +1,108 @@
+"""A few real updates under the guards."""
+
+import copy
+from time import perf_counter
+from typing import Any
+
+from lightning import LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from src.callbacks.guard import Guard
+from src.callbacks.nan import rehearsal
+from src.checks.events import Rule, Update
+from src.checks.findings import Report
+from src.checks.observer import Observer
+from src.checks.probes.checklist import summarize
+from src.checks.probes.sample import Sample
+from src.checks.rules.gradient_flow import VanishingGradient
+from src.checks.rules.units import DeadUnits
+from src.commands.doctor.model_probes import ModelProbes
+from src.commands.doctor.result import Examination
+
+MOST_BATCHES, _FEWEST_BATCHES, _MOST_SECONDS = 24, 8, 10.0
+
+
+class Hopeless(Exception):
+    """Training on would only show the symptoms of what was found."""
+
+
+class Trial(Guard):
+    """Runs the probes once the module is set up as for training, and ends the fit after a few batches."""
+
+    def __init__(self, result: Examination, samples: dict[str, Sample]) -> None:
+        super().__init__()
+        self._result, self._samples, self._checklist = result, samples, result.checklist
+        self._observer: Observer | None = None
+        self._started = self._clock = 0.0
+        self._is_complete = False
+
+    def validates(self, module: LightningModule) -> bool:
+        return "validation" in self._samples and is_overridden("validation_step", module)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._report.reported |= {finding.code for finding in self.findings}  # those about the data
+        modes = {layer: layer.training for layer in pl_module.modules()}
+        weights = copy.deepcopy(pl_module.state_dict())
+        with rehearsal(trainer):
+            can_train = ModelProbes(trainer, self._result, self._samples, self.validates(pl_module)).run()
+        pl_module.load_state_dict(weights)
+        pl_module.zero_grad()
+        for layer, mode in modes.items():
+            layer.training = mode
+        if not can_train:
+            raise Hopeless
+        super().on_train_start(trainer, pl_module)
+        self._observer, self._started = self._run, perf_counter()
+
+    def _rules(self, run: Observer, trainer: Trainer) -> list[Rule]:
+        return [_FirstGradients(run, self._report, self._result.gradient_norms)]
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if any(code.startswith("non-finite") for code in self._report.reported):
+            raise Hopeless
+        self._clock = perf_counter()
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        seconds = self._result.step_seconds
+        seconds.append(perf_counter() - self._clock)
+        is_slow = len(seconds) >= _FEWEST_BATCHES and perf_counter() - self._started > _MOST_SECONDS
+        trainer.should_stop |= is_slow or len(seconds) >= MOST_BATCHES  # Lightning then validates once
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_end(trainer, pl_module)
+        self._is_complete = True
+
+    def conclude(self) -> None:
+        """Enters the checks that the guards made. They pass only if the trial ran to its end."""
+        rules = {type(rule): rule for rule in self._observer.rules} if self._observer else {}
+        dead_units, vanishing = rules.get(DeadUnits), rules.get(VanishingGradient)
+        self._result.dead_shares = getattr(dead_units, "shares", {})
+        no_gradients = None if self._result.gradient_norms else "there was no backward pass"
+        reasons: dict[str, str | None] = {}
+        reasons |= dict.fromkeys(("softmax-before-loss", "shape-broadcast", "non-finite-loss"), no_gradients)
+        reasons |= dict.fromkeys(("non-finite-gradient", "no-gradient", "optimizer-mismatch"), no_gradients)
+        reasons["weights-not-updating"] = None
+        reasons["dead-units"] = None if self._result.dead_shares else "no ReLU in sight"
+        reasons["vanishing-gradient"] = (
+            None if getattr(vanishing, "layers_compared", 0) > 3 else "under four layers"
+        )
+        for code, reason in reasons.items():
+            if not self._is_complete:
+                crash = self._result.crash
+                self._checklist.skip(
+                    code, "not checked", summarize(crash) if crash else "training could not go on"
+                )
+            elif reason:
+                self._checklist.skip(code, "not applicable", reason)
+            else:
+                self._checklist.run(code, lambda: None)
+
+
+class _FirstGradients(Rule):
+    def __init__(self, run: Observer, report: Report, norms: dict[str, float]) -> None:
+        super().__init__(run, report)
+        self._norms = norms
+
+    def before_update(self, update: Update) -> None:
+        if self.run.step <= len(self.run.optimizers):
+            self._norms |= self.run.norms_by_layer(update)
