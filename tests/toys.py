@@ -79,3 +79,8 @@ class Recorder(Logger):
 
     def column(self, name):
         return [row[name] for row in self.rows.values() if name in row]
+
+
+class PoisonedAtOnce(Classification):
+    def loss(self, prediction, target):
+        return torch.log(-super().loss(prediction, target))

@@ -1,4 +1,4 @@
-"""Small real training runs, each with one mistake in it or none. `python -m benchmarks.catalogue` runs all."""
+"""Small real training runs, each with one mistake in it or none."""
 
 from benchmarks.catalogue import data_faults, healthy, learning_faults, loop_faults, model_faults
 from benchmarks.catalogue.run import CASES

@@ -82,7 +82,7 @@ class HalfPrecisionOverflow(Inserted):
 @case("non-finite-gradient", "LWD")
 class SquareRootOfZero(Inserted):
     def layer(self):
-        return nets.Apply(lambda x: (x * (x > 0)).sqrt() + x)
+        return nets.Apply(lambda x: x + (x - x.detach()).square().sum().sqrt())
 
 
 @case("non-finite-gradient", "LWD")

@@ -3,7 +3,7 @@
 import logging
 import tempfile
 import warnings
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 import lightning
 import torch
@@ -194,7 +194,7 @@ def in_loop(run, guarded=True):
         loss.backward()
 
     run.backward = backward
-    with suppress(TrainingFault), watched if guarded else suppress():
+    with suppress(TrainingFault), watched if guarded else nullcontext():
         for epoch in range(run.epochs):
             run.start_epoch(epoch)
             for index, batch in enumerate(train):

@@ -28,6 +28,13 @@ class Dependence:
         self._random_state = TorchRandomState(device_of(model))
 
     def _trace(self, inputs: Tensor) -> Trace:
+        """A step with a state of its own would look like any dependence, so each is run twice."""
+        first, second = self._trace_once(inputs), self._trace_once(inputs)
+        if _moved(self._output(first), self._output(second)).any():
+            raise RuntimeError("the step gives different outputs for the same batch and seed")
+        return second
+
+    def _trace_once(self, inputs: Tensor) -> Trace:
         self._random_state.restore()
         batch = tree_map_only(
             Tensor, lambda each: (inputs if each is self._inputs else each).clone(), self._batch

@@ -72,8 +72,11 @@ def check_labels(traces: list[Trace], samples: list[Sample], report: Report) -> 
         labels = labels[labels != traces[0].ignored_label]
     low, high = int(labels.min()), int(labels.max())
     missing = sorted(set(range(classes)) - set(labels.unique().tolist()))
-    is_complete = samples[0].share == 1 and len(labels) >= 10 * classes
-    is_large = len(labels) >= 100 * classes and "unshuffled-data" not in report.reported
+    is_complete = samples[0].share == 1 and len(labels) >= 10 * (classes - len(missing))
+    is_large = (
+        len(labels) >= 100 * (classes if 2 * high >= classes else high + 1)
+        and "unshuffled-data" not in report.reported
+    )
     if low < 0 or high >= classes:
         fix = "give the model one output a class, and number the labels from 0."
         if (low, high) == (1, classes):

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..findings import Report
 from ..rules.shuffling import labels_in
 from .checklist import NotApplicable
-from .sample import Sample, inputs_in, targets_in
+from .sample import Sample, digests_of, inputs_in, targets_in
 
 _A_FEW = 5
 _MOST_COLUMNS = 4096
@@ -53,9 +53,11 @@ def check_columns(train: Sample, report: Report, names: Sequence[str] | None = N
     if len({each.shape[1:] for each in inputs}) > 1 or not 1 < inputs[0][0].numel() <= _MOST_COLUMNS:
         raise NotApplicable("the inputs are not a table")
     columns = torch.cat(inputs).flatten(1).cpu().double().nan_to_num(0, 0, 0)
+    digests = digests_of(columns)
+    rows = torch.tensor(list({digest: row for row, digest in enumerate(digests)}.values()))  # each once
     labels = _joined([labels_in(batch) for batch in batches])
     if labels is not None and len(labels.unique()) <= len(labels) / 10:
-        found = _leak_of_class(columns, labels.unique(return_inverse=True)[1])
+        found = _leak_of_class(columns[rows], labels[rows].unique(return_inverse=True)[1])
     elif (values := _joined(targets)) is not None and values.numel() == len(columns) and len(columns) >= 20:
         found = _leak_of_number(columns, values.flatten().double().nan_to_num(0, 0, 0))
     else:

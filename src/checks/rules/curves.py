@@ -157,7 +157,7 @@ class Overfitting(Rule):
         self._history = sorted({history[0], best, *history[-3:]})
         step, training_then, lowest = best
         # Near zero a large ratio is a small loss, so the rise must also matter beside the first loss.
-        rise = max(0.2 * abs(lowest), 0.1 * abs(history[0][1]))
+        rise = max(0.35 * abs(lowest), 0.15 * abs(history[0][1]))
         is_worse = all(validation > lowest + rise and at > step for at, _, validation in history[-3:])
         if is_worse and training < min(training_then - 0.1 * abs(training_then), loss):
             self.flag(

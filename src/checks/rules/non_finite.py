@@ -69,6 +69,8 @@ class NonFinite(Rule):
             self._overflows = 0
             self._healthy_updates += 1
             return
+        if bad_loss is None and update.clip is None and update.scale is None and not _non_finite(update):
+            return  # only the norm overflowed, and nothing depends on it
         if bad_loss is None and update.scale is not None:
             self._overflows += 1
             if self._overflows < _MOST_OVERFLOWS:
@@ -136,7 +138,7 @@ class NonFinite(Rule):
     def _explain_gradient(self, update: Update, loss: Tensor | None) -> None:
         if self._blame_data(self._passes, "training"):
             return
-        bad = [p for p in update.parameters if not is_finite(p.grad)]  # type: ignore[arg-type]
+        bad = _non_finite(update)
         origin = self._locate("non-finite-gradient", backward_origin, self._passes)
         if origin is None and loss is not None and bad:
             origin = _steep_operation(loss)
@@ -219,6 +221,10 @@ class NonFinite(Rule):
         if isinstance(where, Origin):
             where = where.module or where.operation
         self.flag(code, message, fix, where)
+
+
+def _non_finite(update: Update) -> list[Tensor]:
+    return [p for p in update.parameters if p.grad is not None and not is_finite(p.grad)]
 
 
 def describe_values(path: str, tensor: Tensor, batch: str) -> str:

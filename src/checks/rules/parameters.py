@@ -89,8 +89,7 @@ class WeightsNotUpdating(Rule):
     def before_update(self, update: Update) -> None:
         self._never_stepped.pop(update.optimizer, None)
         has_backward, self._backwards_at_update = self.run.backwards > 0, self.run.backwards
-        self._before = None
-        if not update.is_applied:
+        if not update.is_applied or self._before is not None:  # LBFGS gets here several times a step
             return
         if not update.parameters:
             if not any(p.requires_grad for p in parameters_of(update.optimizer)):
@@ -125,9 +124,10 @@ class WeightsNotUpdating(Rule):
             self._recover(update.optimizer)
 
     def after_update(self, update: Update) -> None:
-        if self._before is None:
+        before, self._before = self._before, None
+        if before is None:
             return
-        if not is_unchanged(update.parameters, self._before):
+        if not is_unchanged(update.parameters, before):
             self._recover(update.optimizer)
         elif update.optimizer not in self._has_learned and not self._may_be_warming_up(update.optimizer):
             rate = max(float(group.get("lr") or 0) for group in update.optimizer.param_groups)

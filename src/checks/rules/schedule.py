@@ -11,7 +11,7 @@ from ..findings import Report
 from ..forecast import MOST_STEPS, Forecast
 from ..observer import Observer
 
-_FEW_UPDATES = 10
+_FEW_UPDATES = 8
 _SPENT = 0.02  # of the peak rate
 _STEP_PER_UPDATE = (
     'step it after every update. In Lightning, return {"optimizer": …, "lr_scheduler": {"scheduler": …, '
@@ -130,13 +130,13 @@ class Scheduling(Rule):
         if isinstance(track.scheduler, CyclicLR) or per_epoch == 1 or updates < _FEW_UPDATES:
             return
         rates = track.forecast.rates(updates)
-        peak = max(rates)
-        start = rates.index(peak)
+        start = next((i for i in range(len(rates) - 1) if rates[i + 1] < rates[i]), 0)
+        peak = rates[start]
         final = rates[-1] if len(rates) == updates and rates[-1] <= peak / 10 else 0
         end = next(
             (i for i in range(start, len(rates)) if rates[i] <= max(_SPENT * peak, final * 1.000001)), None
         )
-        restarts = any(later - earlier > peak / 2 for earlier, later in pairwise(rates[start:]))
+        restarts = any(later - earlier > 0.6 * peak for earlier, later in pairwise(rates[start:]))
         # A cosine that has run out climbs back, but not in one jump as a warm restart does.
         if end is None or peak == 0 or (restarts and end - start > 2):
             return

@@ -1,0 +1,123 @@
+import copy
+import pickle
+import shutil
+import subprocess
+import sys
+import tracemalloc
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.utils import clip_grad_norm_
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils.data import DataLoader
+
+from src.callbacks import default_callbacks
+from src.checks import Finding, TrainingFault, watch
+from tests import toys
+from tests.conftest import ROOT
+
+
+def train(net, optimizer, clear=True, epochs=1):
+    for _ in range(epochs):
+        for inputs, labels in toys.loader():
+            if clear:
+                optimizer.zero_grad()
+            F.cross_entropy(net(inputs), labels).backward()
+            optimizer.step()
+
+
+@pytest.fixture
+def parts():
+    net = toys.small_net()
+    return net, torch.optim.Adam(net.parameters(), lr=0.01)
+
+
+def patchable(net, optimizer):
+    hooks = [len(m._forward_hooks) + len(m._forward_pre_hooks) for m in net.modules()]
+    hooks += [len(optimizer._optimizer_step_pre_hooks), len(optimizer._optimizer_step_post_hooks)]
+    scaler = torch.amp.GradScaler
+    functions = [torch.autograd.backward, DataLoader.__iter__, scaler.step, scaler.scale, scaler.unscale_]
+    return hooks, functions, clip_grad_norm_.__closure__[0].cell_contents, _get_current_function_mode_stack()
+
+
+def test_an_error_is_recorded_then_raised_and_reads_well(parts):
+    with pytest.raises(TrainingFault) as caught, watch(*parts) as run:
+        train(*parts, clear=False)
+    assert run.findings == [caught.value.finding]
+    assert str(caught.value).startswith("error  stale-gradients  step 2\n  The gradients of 0.weight")
+    assert pickle.loads(pickle.dumps(caught.value)).finding == run.findings[0]
+
+
+def test_a_code_can_be_silenced_or_regraded_and_is_shown_once(parts, caplog):
+    with watch(*parts, ignore=["stale-gradients"]) as silenced:
+        train(*parts, clear=False)
+    with watch(*parts, severity={"stale-gradients": "warning"}) as regraded:
+        train(*parts, clear=False)
+    assert silenced.findings == []
+    assert [(finding.code, finding.severity) for finding in regraded.findings] == [
+        ("stale-gradients", "warning")
+    ]
+    assert caplog.text.count("Fix:") == 1
+
+
+@pytest.mark.parametrize("failure", [None, ValueError, KeyboardInterrupt])
+def test_nothing_is_left_behind_even_when_an_evaluation_raises(parts, failure):
+    def fail(module, args):
+        raise failure
+
+    before = patchable(*parts)
+    with pytest.raises(failure or StopIteration), watch(*parts), watch(*parts):
+        train(*parts)
+        with parts[0][3].register_forward_pre_hook(fail if failure else lambda *_: None), torch.no_grad():
+            parts[0].eval()(torch.zeros(2, 6))
+        raise StopIteration
+    assert patchable(*parts) == before
+
+
+def test_the_callbacks_leave_nothing_behind_after_a_fault():
+    module = toys.Plain()
+    optimizer = torch.optim.SGD(module.net[0].parameters(), lr=0.1)
+    module.configure_optimizers = lambda: optimizer
+    before = patchable(module, optimizer)
+    guards = default_callbacks()
+    for _ in range(2):  # the same guards stop a second fit too
+        with pytest.raises(TrainingFault, match="optimizer-mismatch"):
+            toys.trainer(callbacks=list(guards)).fit(module, toys.loader())
+    assert patchable(module, optimizer) == before
+
+
+def test_a_copy_made_inside_the_block_is_not_watched(parts):
+    with watch(*parts) as run:
+        train(*parts)
+        twin = pickle.loads(pickle.dumps(copy.deepcopy(parts[0])))
+        with torch.no_grad():
+            for _ in range(3):
+                twin(torch.randn(4, 6))
+    assert run.findings == []
+
+
+def test_memory_stays_flat_over_a_long_run(parts):
+    with watch(*parts):
+        train(*parts, epochs=50)
+        tracemalloc.start()
+        train(*parts, epochs=25)
+        early = tracemalloc.get_traced_memory()[0]
+        train(*parts, epochs=200)
+        late = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+    assert late - early < 1600 * 32  # less than one float a step
+
+
+def test_the_checks_run_as_a_folder_of_their_own_without_lightning(tmp_path):
+    shutil.copytree(ROOT / "src" / "checks", tmp_path / "copied")
+    script = "import sys, copied; print(copied.watch.__name__, {'lightning', 'src'} & set(sys.modules))"
+    assert (
+        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
+        == "watch set()\n"
+    )
+
+
+def test_a_finding_has_the_layout_of_the_manual():
+    finding = Finding("dead-units", "warning", 7, "net.0", "Most are off.", "use LeakyReLU.")
+    assert str(finding) == "warning  dead-units  step 7\n  Most are off.\n  Fix: use LeakyReLU."
