@@ -18,7 +18,7 @@ _TURN = 10
 
 
 class TakingTurns(lightning.Callback):
-    """Times its run, and hands the machine to the other run every few steps, so that noise hits both alike."""
+    """Hands the machine to the other run every few steps, so that noise hits both timings alike."""
 
     def __init__(self, own, other):
         self.own, self.other, self.seconds = own, other, []

@@ -6,9 +6,11 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
-from lightning import Callback, LightningModule, Trainer
+from lightning import LightningModule, Trainer
 from torch import Tensor
 
+from src.callbacks.lean import LeanCallback
+from src.callbacks.logging import is_due
 from src.checks import Finding
 from src.checks.codes import Severity
 from src.checks.events import Rule
@@ -16,7 +18,7 @@ from src.checks.findings import Report
 from src.checks.observer import Observer, Plan
 
 
-class Guard(Callback):
+class Guard(LeanCallback):
     """A callback that runs rules. The guards of a Trainer share one observer, which the first of them owns.
 
     Args:
@@ -47,13 +49,27 @@ class Guard(Callback):
             self._run = Observer(
                 pl_module, trainer.optimizers, schedulers, _plan(trainer), trainer.global_step
             )
+            self._run.loss_factor = lambda: trainer.accumulate_grad_batches
             self._run.start()
         for rule in self._rules(self._run, trainer):
             self._run.add(rule)
+        for hook in ("on_train_batch_start", "on_train_batch_end"):
+            if not self._owns_run and getattr(type(self), hook) is getattr(Guard, hook):
+                setattr(self, hook, None)  # the owner tells every rule
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if self._run is not None and self._owns_run:
+            self._run.begin_batch(batch, batch_idx)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if self._run is not None and self._owns_run:
+            self._run.end_batch(is_logged=is_due(trainer))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run is not None and self._owns_run:
-            self._run.emit("finish")
+            self._run.finish()
         self._leave_run()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -64,6 +80,8 @@ class Guard(Callback):
 
     def _leave_run(self) -> None:
         run, self._run = self._run, None
+        vars(self).pop("on_train_batch_start", None)
+        vars(self).pop("on_train_batch_end", None)
         if run is not None and self._owns_run:
             run.stop()
 

@@ -1,5 +1,5 @@
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from lightning import LightningModule, Trainer
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from src.callbacks.guard import Guard, evaluation_losses, loss_in
 from src.checks.codes import Severity
-from src.checks.events import Backward, Rule
+from src.checks.events import Rule
 from src.checks.observer import Observer
 from src.checks.rules import LEARNING_RULES
 from src.checks.rules.curves import Overfitting
@@ -23,14 +23,8 @@ class LearningGuard(Guard):
         self._validation_losses: list[Tensor] = []
 
     def _rules(self, run: Observer, trainer: Trainer) -> list[Rule]:
-        rules = (_LossRelay, Shuffling, LossInputs, *LEARNING_RULES, Overfitting)
+        rules = (Shuffling, LossInputs, *LEARNING_RULES, Overfitting)
         return [rule(run, self._report) for rule in rules]
-
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
-    ) -> None:
-        if self._run is not None:
-            self._run.emit("before_batch", batch)
 
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any, **__: Any
@@ -42,17 +36,8 @@ class LearningGuard(Guard):
         returned, self._validation_losses = self._validation_losses, []
         if self._run is None:
             return
+        self._run.flush()
         if logged := evaluation_losses(trainer):
             self._run.emit("on_validation_loss", logged[min(logged, key=len)])  # val_loss before val_loss_kl
         elif returned:
             self._run.emit("on_validation_loss", torch.stack(returned).float().mean().item())
-
-
-class _LossRelay(Rule):
-    """Takes the loss from the backward pass, because under manual optimisation a step need not return it."""
-
-    def before_backward(self, backward: Backward) -> None:
-        if backward.loss.numel() == 1:
-            batches = cast(LightningModule, self.run.model).trainer.accumulate_grad_batches
-            loss = backward.loss.detach()
-            self.run.emit("on_loss", loss * batches if batches != 1 else loss)

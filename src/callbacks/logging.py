@@ -6,10 +6,10 @@ from lightning import Trainer
 
 def is_due(trainer: Trainer) -> bool:
     """After a batch: whether it completed the first update, one that Lightning logs, or an epoch."""
-    if trainer.fit_loop._should_accumulate():
-        return False
-    is_first = trainer.fit_loop.epoch_loop._batches_that_stepped == 0
-    return is_first or trainer._logger_connector.should_update_logs or trainer.is_last_batch
+    loop = trainer.fit_loop.epoch_loop
+    done, interval = loop._batches_that_stepped, trainer.log_every_n_steps  # type: ignore[attr-defined]
+    is_logged = done == 0 or (interval and (done + 1) % interval == 0) or loop.batch_progress.is_last_batch
+    return bool(is_logged or trainer.should_stop) and not loop._should_accumulate()
 
 
 def log_values(trainer: Trainer, values: dict[str, float]) -> None:

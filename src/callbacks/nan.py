@@ -34,12 +34,18 @@ class NaNGuard(Guard):
         super().__init__(ignore, severity)
         require(max_skips >= 0, f"max_skips must be 0 or more, not {max_skips}.")
         self.max_skips = max_skips
-        self.skipped = 0
+        self._skipped = 0
         self._rule: NonFinite | None = None
         self._suspect: Pass | None = None  # the first batch of this evaluation that holds a NaN
 
+    @property
+    def skipped(self) -> int:
+        """How many updates have been left out."""
+        return self._skipped if self._rule is None else self._rule.skips
+
     def _rules(self, run: Observer, trainer: Trainer) -> list[Rule]:
         self._rule = self._new_rule(run, trainer)
+        self._rule.repeat = _repeater(trainer, trainer.lightning_module.training_step)
         return [self._rule]
 
     def _new_rule(self, run: Observer, trainer: Trainer) -> NonFinite:
@@ -49,16 +55,6 @@ class NaNGuard(Guard):
         rule = NonFinite(run, self._report, self.max_skips, folder if trainer.is_global_zero else None)
         rule.skips = self.skipped
         return rule
-
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
-    ) -> None:
-        if self._rule is not None:
-            self._rule.remember(_pass(trainer, pl_module.training_step, batch, batch_idx))
-
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        if self._rule is not None:
-            self.skipped = self._rule.skips
 
     # A NaN in evaluation spares the weights, but no checkpoint would ever count as the best.
 
@@ -93,6 +89,7 @@ class NaNGuard(Guard):
         rule.explain_loss(loss, passes, None, "test" if trainer.testing else "validation")
 
     def _leave_run(self) -> None:
+        self._skipped = self.skipped
         self._rule = self._suspect = None
         super()._leave_run()
 
@@ -101,15 +98,19 @@ class NaNGuard(Guard):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        self.skipped = state_dict["skipped"]
+        self._skipped = state_dict["skipped"]
 
 
-def _pass(trainer: Trainer, step: Callable[..., Any], batch: Any, batch_idx: int) -> Pass:
-    def run() -> Any:
+def _repeater(trainer: Trainer, step: Callable[..., Any]) -> Callable[[Any, int], Any]:
+    def repeat(batch: Any, batch_idx: int) -> Any:
         with rehearsal(trainer), trainer.precision_plugin.train_step_context():
             return call_step(step, batch, batch_idx)
 
-    return Pass(batch_idx, batch, TorchRandomState(trainer.strategy.root_device), run)
+    return repeat
+
+
+def _pass(trainer: Trainer, step: Callable[..., Any], batch: Any, batch_idx: int) -> Pass:
+    return Pass(batch_idx, batch, TorchRandomState(trainer.strategy.root_device), _repeater(trainer, step))
 
 
 def call_step(step: Callable[..., Any], batch: Any, batch_idx: int = 0) -> Any:

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from src.callbacks.guard import loss_in
+from src.callbacks.lean import LeanCallback
 from src.callbacks.throughput import learning_rates, samples_in
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)  # users' text stays text
@@ -15,7 +16,7 @@ console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)  #
 _REFRESH_SECONDS = 0.2
 
 
-class RunProgress(ProgressBar):
+class RunProgress(LeanCallback, ProgressBar):
     """One bar for the whole run, redrawn a few times a second. In a log file, one line an epoch."""
 
     def __init__(self) -> None:

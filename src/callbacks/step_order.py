@@ -13,24 +13,14 @@ from src.checks.rules.passes import PassesOutsideSteps
 class StepOrderGuard(Guard):
     """Stops a run whose gradients, optimiser, scheduler or module modes are handled in the wrong order."""
 
-    _outside_steps: PassesOutsideSteps | None = None
     _evaluation: EvaluationMode | None = None
 
     def _rules(self, run: Observer, trainer: Trainer) -> list[Rule]:
-        self._outside_steps = PassesOutsideSteps(run, self._report)
-        return [*(rule(run, self._report) for rule in LOOP_RULES), self._outside_steps]
+        return [rule(run, self._report) for rule in (*LOOP_RULES, PassesOutsideSteps)]
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run is not None:
             self._run.inspect()  # layers are usually unfrozen here
-
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        if self._outside_steps is not None:
-            self._outside_steps.is_in_step = True
-
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        if self._outside_steps is not None:
-            self._outside_steps.is_in_step = False
 
     # Evaluation is also checked before training starts, and in `validate` and `test`.
 
@@ -63,5 +53,5 @@ class StepOrderGuard(Guard):
     def _leave_run(self) -> None:
         if self._evaluation is not None:
             self._evaluation.close()
-        self._evaluation = self._outside_steps = None
+        self._evaluation = None
         super()._leave_run()

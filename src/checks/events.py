@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -25,6 +25,7 @@ class Backward:
     """One backward pass. `loss` is as it was before any gradient scaler multiplied it."""
 
     loss: Tensor
+    value: float
 
     @cached_property
     def nodes(self) -> list[graph.Node]:
@@ -62,7 +63,7 @@ class Update:
         gradients: Their true size: unscaled, accumulated and not yet clipped.
         clip: The last clipping of these gradients.
         scale: The factor of the gradient scaler, if one is in use.
-        skipped: A guard has withdrawn the gradients, so the weights will stay as they are.
+        is_applied: False when a guard or the gradient scaler leaves this update out.
     """
 
     optimizer: Optimizer
@@ -70,16 +71,18 @@ class Update:
     gradients: Gradients
     clip: Clip | None
     scale: float | None
-    skipped: bool = False
+    norm: float
+    is_applied: bool
 
-    @cached_property
-    def norm(self) -> float:
-        return float(self.gradients.norm)
 
-    @property
-    def is_applied(self) -> bool:
-        """False when a guard or the gradient scaler leaves this update out."""
-        return not self.skipped and (self.scale is None or math.isfinite(self.norm))
+class Record(NamedTuple):
+    """An update that was applied. `loss` is the mean over its batches, if it is known."""
+
+    step: int
+    optimizer: Optimizer
+    loss: float | None
+    norm: float
+    clip: Clip | None
 
 
 class Rule:
@@ -93,8 +96,16 @@ class Rule:
     ) -> None:
         self.report.add(code, self.run.reported_step, message, fix, where, at_most)
 
-    def before_batch(self, batch: Any) -> None:
-        """A training batch is about to be used. Only Lightning runs have this event."""
+    def before_batch(self, batch: Any, index: int) -> None:
+        """A training batch is about to be used. Only Lightning runs have this event, and the next two."""
+
+    def after_batch(self) -> None: ...
+
+    def after_logged_batch(self) -> None:
+        """The batch completed an update whose values are to be logged."""
+
+    def inspect_backward(self, backward: Backward) -> None:
+        """Follows `before_backward`, in inspected updates only."""
 
     def before_backward(self, backward: Backward) -> None: ...
 
@@ -112,10 +123,13 @@ class Rule:
 
     def before_update(self, update: Update) -> None: ...
 
+    def inspect_update(self, update: Update) -> None:
+        """Follows `before_update`, in inspected updates only."""
+
     def after_update(self, update: Update) -> None: ...
 
-    def on_loss(self, loss: Tensor) -> None:
-        """The unscaled loss of a training batch, without its graph."""
+    def on_records(self, records: list[Record]) -> None:
+        """The latest updates. They come several at a time, which is much cheaper than one by one."""
 
     def before_evaluation(self, part: nn.Module) -> None:
         """An evaluation batch is about to go through the model, or this part of it."""

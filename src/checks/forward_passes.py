@@ -86,7 +86,7 @@ class ForwardPasses(IdlePasses):
         device = self._devices[part]
         casting = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
-        def run() -> Any:
+        def run(*_: Any) -> Any:
             with torch.autocast(device.type, casting, enabled=casting is not None):
                 return part(*args, **kwargs)
 

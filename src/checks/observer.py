@@ -12,13 +12,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from . import graph, spies
-from .events import Backward, Clip, Gradients, Rule, Update
+from .events import Backward, Clip, Gradients, Record, Rule, Update
 from .findings import listing
 from .tensors import parameter_names
 
 _FIRST_INSPECTIONS = 5
 _EARLY_INSPECTIONS = (10, 25, 50)  # much goes wrong early
 _INSPECTION_INTERVAL = 100
+_RECORDS_AT_ONCE = 50
 _EVENTS = [name for name in vars(Rule) if not name.startswith("_") and name != "flag"]
 
 
@@ -42,6 +43,9 @@ class Observer:
     Attributes:
         step: The number of the update in progress, from 1. Every optimiser's updates count.
         backwards: How many backward passes there have been.
+        is_inspecting: Whether rules may spend time on this update.
+        losses: Those of the update in progress.
+        loss_factor: If set, the loss of each backward pass is added to `losses`, times this.
         detail_interval: Measure each parameter's gradient at every so many updates, besides inspections.
     """
 
@@ -59,6 +63,10 @@ class Observer:
         self.step = updates_done + 1
         self.backwards = 0
         self.detail_interval: int | None = None
+        self.is_inspecting = True
+        self.losses: list[float] = []
+        self.loss_factor: Callable[[], float] | None = None
+        self._records: list[Record] = []
         self.rules: list[Rule] = []
         self.reported: set[str] = set()
         self._handlers: dict[str, list[Callable[..., None]]] = {event: [] for event in _EVENTS}
@@ -100,6 +108,30 @@ class Observer:
             for handler in self._handlers[event]:
                 handler(*args)
 
+    def retire(self, handler: Callable[..., None]) -> None:
+        """For a rule that has no more use for an event."""
+        event = handler.__name__
+        self._handlers[event] = [each for each in self._handlers[event] if each != handler]
+
+    def begin_batch(self, batch: Any, index: int) -> None:
+        for handler in self._handlers["before_batch"]:
+            handler(batch, index)
+
+    def end_batch(self, is_logged: bool) -> None:
+        self.emit("after_batch")
+        if is_logged:
+            self.flush()
+            self.emit("after_logged_batch")
+
+    def flush(self) -> None:
+        records, self._records = self._records, []
+        if records:
+            self.emit("on_records", records)
+
+    def finish(self) -> None:
+        self.flush()
+        self.emit("finish")
+
     @contextmanager
     def paused(self) -> Iterator[None]:
         """For calls that are not steps of the run: a replay, or what torch does inside a call we watch."""
@@ -111,14 +143,10 @@ class Observer:
 
     # What rules ask
 
-    @property
-    def is_inspecting(self) -> bool:
-        """Whether rules may spend time on this update."""
-        return self.step <= self._inspect_until
-
     def inspect(self, updates: int = 1) -> None:
         """Asks for a close look at the next updates of each optimiser."""
         self._inspect_until = max(self._inspect_until, self.step - 1 + updates * len(self.optimizers))
+        self.is_inspecting = True
 
     @property
     def reported_step(self) -> int:
@@ -163,11 +191,19 @@ class Observer:
         if self.is_paused or not isinstance(loss, Tensor):
             return call(tensors, *args, **kwargs)
         scaled, self._scaled = self._scaled, None
-        backward = Backward(scaled[1] if scaled and scaled[0] is loss else loss)
+        loss = scaled[1] if scaled and scaled[0] is loss else loss
+        backward = Backward(loss, loss.item() if loss.numel() == 1 else 0.0)
+        if self.loss_factor is not None:
+            self.losses.append(backward.value * self.loss_factor())
         self._is_between_updates = False
         self.emit("before_backward", backward)
-        with self.paused():  # activation checkpointing runs backward passes of its own
+        if self.is_inspecting:
+            self.emit("inspect_backward", backward)
+        self.is_paused = True  # activation checkpointing runs backward passes of its own
+        try:
             call(tensors, *args, **kwargs)
+        finally:
+            self.is_paused = False
         self.backwards += 1
         self._measured.clear()
         self._clips.clear()
@@ -239,7 +275,7 @@ class Observer:
         if self.is_paused:
             return call()
         self.emit("before_clip", clip)
-        clipped = {id(p) for p in clip.parameters if p.grad is not None}
+        clipped = set(map(id, clip.parameters))
         reuse_for = None
         for optimizer in self.optimizers:
             own = with_gradients(optimizer)
@@ -249,16 +285,27 @@ class Observer:
                 self._clips[optimizer] = clip
             if optimizer in self._measured:
                 continue
-            if returns_norm and not self._wants_detail and clipped == set(map(id, own)):
+            if returns_norm and not self._wants_detail and self._covers_only(clip, clipped, own):
                 reuse_for = optimizer
             else:
                 self._measured[optimizer] = Gradients.measure(own)
-        with self.paused():
+        self.is_paused = True
+        try:
             norm = call()
+        finally:
+            self.is_paused = False
         if reuse_for is not None:
             self._measured[reuse_for] = Gradients(norm)
         self.emit("after_clip", clip)
         return norm
+
+    @staticmethod
+    def _covers_only(clip: Clip, clipped: set[int], own: list[Tensor]) -> bool:
+        if not clipped.issuperset(map(id, own)):
+            return False
+        return len(clip.parameters) == len(own) or sum(p.grad is not None for p in clip.parameters) == len(
+            own
+        )
 
     def _note_unscale(self, scaler: Any, optimizer: Optimizer) -> None:
         if scaler.is_enabled() and optimizer in self.optimizers and optimizer not in self._unscaled:
@@ -302,9 +349,13 @@ class Observer:
         if gradients is None:
             scale = getattr(optimizer, "grad_scale", None)  # a fused optimiser unscales as it steps
             gradients = Gradients.measure(parameters, 1.0 if scale is None else float(scale))
-        self._update = Update(optimizer, parameters, gradients, self._clips.pop(optimizer, None), self._scale)
+        norm, clip = float(gradients.norm), self._clips.pop(optimizer, None)
+        is_applied = self._scale is None or math.isfinite(norm)
+        self._update = Update(optimizer, parameters, gradients, clip, self._scale, norm, is_applied)
         self.emit("screen_update", self._update)
         self.emit("before_update", self._update)
+        if self.is_inspecting:
+            self.emit("inspect_update", self._update)
 
     @torch.compiler.disable
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
@@ -312,7 +363,14 @@ class Observer:
         if update is not None:
             self._unscaled.discard(optimizer)
             self.emit("after_update", update)
+            losses, self.losses = self.losses, []
+            if update.is_applied and update.parameters:
+                loss = sum(losses) / len(losses) if losses else None
+                self._records.append(Record(self.step, optimizer, loss, update.norm, update.clip))
+            if self.is_inspecting or len(self._records) >= _RECORDS_AT_ONCE:
+                self.flush()
             self.step += 1
+            self.is_inspecting = self.step <= self._inspect_until
             if self.step % _INSPECTION_INTERVAL == 0 or self.step in _EARLY_INSPECTIONS:
                 self.inspect()
             self._is_between_updates = True

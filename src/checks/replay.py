@@ -25,13 +25,13 @@ class Pass:
 
     Attributes:
         index: The number of its batch, from 0.
-        run: Repeats it without updating any weight, and returns the loss or the output.
+        repeat: Takes the batch and its index, updates nothing, and returns the loss or the output.
     """
 
     index: int
     batch: Any
     random_state: TorchRandomState
-    run: Callable[[], Any]
+    repeat: Callable[[Any, int], Any]
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Origin:
 def forward_origin(model: nn.Module, failed: Pass) -> Origin | None:
     """Where the loss's non-finite value came from. A harmless one, as in a mask, is passed over."""
     with _replaying(model, failed) as trace:
-        for _, output in tensors_in(failed.run()):
+        for _, output in tensors_in(failed.repeat(failed.batch, failed.index)):
             if output in trace.origins:
                 return trace.origins[output]
     return trace.at_backward
@@ -60,7 +60,7 @@ def forward_origin(model: nn.Module, failed: Pass) -> Origin | None:
 def backward_origin(model: nn.Module, failed: Pass) -> Origin | None:
     """The operation whose derivative is the first to be non-finite."""
     with _replaying(model, failed) as trace:
-        for _, output in tensors_in(failed.run()):
+        for _, output in tensors_in(failed.repeat(failed.batch, failed.index)):
             if output.requires_grad:
                 output.backward(torch.ones_like(output))
                 break

@@ -6,7 +6,6 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -65,9 +64,10 @@ class Watch:
 
     def observe(self, loss: Tensor | float) -> None:
         """Shows the checks the loss of a training batch, before any division for accumulation."""
-        value = loss.detach().mean() if isinstance(loss, Tensor) else torch.tensor(float(loss))
-        self._non_finite.check_loss(loss if isinstance(loss, Tensor) else value)
-        self._run.emit("on_loss", value)
+        tensor = loss if isinstance(loss, Tensor) else None
+        value = float(loss) if tensor is None else tensor.detach().mean().item()
+        self._non_finite.check_loss(value, tensor)
+        self._run.losses.append(value)
 
     def __enter__(self) -> Self:
         run = self._run = Observer(*self._parts)
@@ -85,7 +85,7 @@ class Watch:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         with self._cleanup:
             if error is None:
-                self._run.emit("finish")
+                self._run.finish()
 
 
 def _several(value: Any) -> list[Any]:

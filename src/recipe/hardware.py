@@ -1,5 +1,6 @@
 """Chooses the settings that this hardware runs fastest."""
 
+import os
 from typing import Literal
 
 import torch
@@ -23,6 +24,9 @@ def tune_backend(device_type: str) -> None:
     """Lets CUDA use its tensor cores for the products that stay in fp32 (TF32)."""
     if device_type == "cuda":
         torch.set_float32_matmul_precision("high")
+    else:
+        # Lightning sets this, and then every optimiser step searches for NVIDIA's library again.
+        os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
 
 
 def use_channels_last(net: nn.Module) -> None:

@@ -10,6 +10,7 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 
+from src.callbacks.lean import LeanCallback
 from src.checks import Finding, TrainingFault
 from src.checks.tensors import is_finite
 from src.errors import InputError, require, suggest
@@ -19,7 +20,7 @@ from src.tasks import Task
 _USUAL_MONITORS = ("val/loss", "val_loss")
 
 
-class Checkpoints(Checkpoint):
+class Checkpoints(LeanCallback, Checkpoint):
     """Keeps last.ckpt, after every epoch, and best.ckpt.
 
     Args:

@@ -4,14 +4,15 @@ from dataclasses import asdict
 from time import perf_counter
 from typing import Any, Literal
 
-from lightning import Callback, LightningModule, Trainer
+from lightning import LightningModule, Trainer
 
+from src.callbacks.lean import LeanCallback
 from src.callbacks.throughput import samples_in
 from src.checks import TrainingFault
 from src.runs.folder import FORMAT, RunFolder, write_atomically
 
 
-class Summary(Callback):
+class Summary(LeanCallback):
     """Counts what a run does, and writes summary.json."""
 
     def __init__(self, folder: RunFolder) -> None:

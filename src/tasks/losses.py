@@ -36,7 +36,8 @@ class TrainingLosses:
 
     def log_if_due(self, module: LightningModule) -> None:
         trainer = module.trainer
-        if trainer._logger_connector.should_update_logs and not trainer.fit_loop._should_accumulate():
+        loop, interval = trainer.fit_loop.epoch_loop, trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if interval and (loop._batches_that_stepped + 1) % interval == 0 and not loop._should_accumulate():
             self.log(module)
 
     def log(self, module: LightningModule) -> None:

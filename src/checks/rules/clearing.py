@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import graph
-from ..events import Backward, Clip, Rule, Update
+from ..events import Backward, Rule, Update
 from ..findings import Report
 from ..observer import Observer, with_gradients
 from ..tensors import fingerprint, gradient_norms, is_unchanged, is_zero
@@ -27,30 +27,14 @@ class StaleGradients(Rule):
     def __init__(self, run: Observer, report: Report) -> None:
         super().__init__(run, report)
         self._used: dict[Optimizer, list[Tensor]] = {}  # by the last update, and not seen cleared since
-        self._versions: dict[int, int] = {}
         self._added_to: set[Optimizer] = set()
 
     def before_backward(self, backward: Backward) -> None:
-        for optimizer, used in self._used.items():
-            if used:
-                self._used[optimizer] = [p for p in used if p.grad is not None and not self._is_cleared(p)]
-                self._added_to.add(optimizer)
-
-    def _is_cleared(self, parameter: Tensor) -> bool:
-        assert parameter.grad is not None
-        is_rewritten = parameter.grad._version != self._versions.get(id(parameter))
-        return (is_rewritten and not self.run.is_inspecting) or is_zero(parameter.grad)
-
-    def after_backward(self, backward: Backward) -> None:
-        self._note_versions()
-
-    def after_clip(self, clip: Clip) -> None:
-        self._note_versions()
-
-    def _note_versions(self) -> None:
-        for used in self._used.values():
-            if used:
-                self._versions |= _versions(used)
+        for optimizer, used in list(self._used.items()):
+            self._used[optimizer] = [p for p in used if p.grad is not None and not is_zero(p.grad)]
+            self._added_to.add(optimizer)
+            if not self._used[optimizer]:
+                del self._used[optimizer]
 
     def before_update(self, update: Update) -> None:
         used = self._used.pop(update.optimizer, [])
@@ -68,7 +52,6 @@ class StaleGradients(Rule):
     def after_update(self, update: Update) -> None:
         self._used[update.optimizer] = update.parameters
         self._added_to.discard(update.optimizer)
-        self._versions |= _versions(update.parameters)
 
 
 @dataclass
@@ -76,12 +59,11 @@ class _Unused:
     """Gradients that a backward pass has left for an optimiser, and that no update has used yet.
 
     Attributes:
-        weights: A sample of the weights. Taken only in an inspection, and only if the gradients are ones
+        weights: A sample of the weights. Taken only if the gradients are ones
             that nobody would throw away on purpose.
     """
 
     parameters: list[Tensor]
-    versions: dict[int, int]
     step: int
     weights: list[Tensor] | None = field(default=None, repr=False)
 
@@ -98,17 +80,22 @@ class ErasedGradients(Rule):
         super().__init__(run, report)
         self._unused: dict[Optimizer, _Unused] = {}
         self._versions_before: dict[Optimizer, dict[int, int]] = {}
+        self._last_step = 0
         self._wasted: dict[Optimizer, int] = {}  # backward passes since the optimiser's last update
         self._last_offence: dict[Optimizer, int] = {}
 
     def before_backward(self, backward: Backward) -> None:
-        erased = {optimizer: unused for optimizer, unused in self._unused.items() if self._is_erased(unused)}
+        if not self.run.is_inspecting:
+            self._notice_clearing()
+            return
+        erased = {optimizer: unused for optimizer, unused in self._unused.items() if _is_erased(unused)}
         for optimizer in erased:
             del self._unused[optimizer]
         for optimizer, unused in erased.items():
             served_another = self._unused or unused.step != self.run.step
             if not served_another and self._is_accident(unused):
                 self._wasted[optimizer] = self._wasted.get(optimizer, 0) + 1
+                self.run.inspect(_PATIENCE + 1)
                 if self._wasted[optimizer] == _WASTED_WITHOUT_UPDATE:
                     self.flag(
                         "weights-not-updating",
@@ -118,25 +105,30 @@ class ErasedGradients(Rule):
                     )
         self._versions_before = {each: _versions(with_gradients(each)) for each in self.run.optimizers}
 
-    def after_backward(self, backward: Backward) -> None:
-        for optimizer, before in self._versions_before.items():
-            parameters = with_gradients(optimizer)
-            versions = _versions(parameters)
-            if versions != before:
-                unused = self._unused[optimizer] = _Unused(parameters, versions, self.run.step)
-                if self.run.is_inspecting and _is_worth_keeping(backward, parameters):
-                    unused.weights = fingerprint(parameters)
+    def _notice_clearing(self) -> None:
+        """The cheap test, for accumulation: it only asks for an inspection."""
+        self._unused.clear()
+        is_accumulating, self._last_step = self._last_step == self.run.step, self.run.step
+        if is_accumulating and len(self.run.optimizers) == 1 and not with_gradients(self.run.optimizers[0]):
+            self.run.inspect(_PATIENCE + 1)
 
-    def after_clip(self, clip: Clip) -> None:
-        for unused in self._unused.values():
-            unused.versions = _versions(unused.parameters)
+    def after_backward(self, backward: Backward) -> None:
+        versions_before, self._versions_before = self._versions_before, {}
+        for optimizer, before in versions_before.items():
+            parameters = with_gradients(optimizer)
+            if _versions(parameters) != before:
+                unused = self._unused[optimizer] = _Unused(parameters, self.run.step)
+                if _is_worth_keeping(backward, parameters):
+                    unused.weights = fingerprint(parameters)
 
     def before_update(self, update: Update) -> None:
         optimizer = update.optimizer
         unused, wasted = self._unused.pop(optimizer, None), self._wasted.pop(optimizer, 0)
+        if unused is None and update.norm == 0:
+            self.run.inspect(_PATIENCE + 1)
         if unused is None or not update.is_applied:
             return
-        nothing_left = self._is_erased(unused, at_update=update) and self._is_accident(unused)
+        nothing_left = _is_erased(unused) and self._is_accident(unused)
         if not (nothing_left or wasted):
             return
         previous, self._last_offence[optimizer] = self._last_offence.get(optimizer), self.run.step
@@ -157,21 +149,12 @@ class ErasedGradients(Rule):
             fix = "when accumulating, call optimizer.zero_grad() once an update, not once a batch."
         self.flag("gradients-erased", message, fix, where)
 
-    def _is_erased(self, unused: _Unused, at_update: Update | None = None) -> bool:
-        gradients = [p.grad for p in unused.parameters if p.grad is not None]
-        if not gradients:
-            return True
-        if unused.weights is not None:
-            return all(map(is_zero, gradients))
-        if at_update is not None:
-            return at_update.norm == 0
-        return _versions(unused.parameters) != unused.versions and all(map(is_zero, gradients))
-
     def _is_accident(self, unused: _Unused) -> bool:
-        if unused.weights is None:
-            self.run.inspect(_PATIENCE + 1)
-            return False
-        return is_unchanged(unused.parameters, unused.weights)
+        return unused.weights is not None and is_unchanged(unused.parameters, unused.weights)
+
+
+def _is_erased(unused: _Unused) -> bool:
+    return all(p.grad is None or is_zero(p.grad) for p in unused.parameters)
 
 
 def _is_worth_keeping(backward: Backward, parameters: list[Tensor]) -> bool:

@@ -32,10 +32,11 @@ class ClippingOrder(Rule):
         if len(optimizers) > 1:
             clipped = set(map(id, clip.parameters))
             optimizers = [each for each in optimizers if not clipped.isdisjoint(map(id, parameters_of(each)))]
-        pending = [each for each in optimizers if self._updated_at[each] < self.run.backwards]
-        for optimizer in pending:
-            self._clipped[optimizer] = self.run.backwards, clip
-        if not pending:
+        is_idle = True
+        for optimizer in optimizers:
+            if self._updated_at[optimizer] < self.run.backwards:
+                self._clipped[optimizer], is_idle = (self.run.backwards, clip), False
+        if is_idle:
             self._idle |= dict.fromkeys(optimizers, clip)
 
     def before_backward(self, backward: Backward) -> None:

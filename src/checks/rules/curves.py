@@ -4,10 +4,8 @@ import math
 from collections import deque
 from statistics import fmean, median
 
-from torch import Tensor
-
 from .. import graph
-from ..events import Backward, Rule, Update
+from ..events import Backward, Record, Rule
 from ..findings import Report
 from ..observer import Observer
 
@@ -51,17 +49,13 @@ class Diverging(Rule):
         self._norms = {optimizer: _Climb(over_first=1e3, over_lowest=1e4) for optimizer in run.optimizers}
         self._seen: tuple[int, str] | None = None
 
-    def on_loss(self, loss: Tensor) -> None:
-        # Adversaries' losses rise and fall by nature.
-        if len(self.run.optimizers) == 1 and (climb := self._loss.add(loss.item())):
-            self._seen = (
-                (self._seen[0] if self._seen else self.run.reported_step),
-                f"The loss climbed {climb}",
-            )
-
-    def after_update(self, update: Update) -> None:
-        if update.is_applied and (climb := self._norms[update.optimizer].add(update.norm)):
-            self._seen = self._seen or (self.run.step, f"The gradient norm climbed {climb}")
+    def on_records(self, records: list[Record]) -> None:
+        for step, optimizer, loss, norm, _ in records:
+            # Adversaries' losses rise and fall by nature.
+            if loss is not None and len(self._norms) == 1 and (climb := self._loss.add(loss)):
+                self._seen = (self._seen[0] if self._seen else step), f"The loss climbed {climb}"
+            if climb := self._norms[optimizer].add(norm):
+                self._seen = self._seen or (step, f"The gradient norm climbed {climb}")
         if self._seen and self.run.step >= self._seen[0] + _HOLD:
             self.finish()
 
@@ -77,30 +71,24 @@ class LossAtChance(Rule):
         super().__init__(run, report)
         self._classes: int | None = None
         self._losses: deque[float] = deque(maxlen=_CHANCE_INTERVAL)  # the mean of each update
-        self._batch_losses: list[float] = []
-        self._step = self._first_step = run.step
+        self._count = 0
         self._rate = 0.0
         self._is_warming_up = False
         self._has_learned = len(run.optimizers) > 1  # a discriminator at chance is a success
 
-    def before_backward(self, backward: Backward) -> None:
-        if self._classes is None and self.run.is_inspecting:
-            self._classes = classes_in(backward.nodes)
+    def inspect_backward(self, backward: Backward) -> None:
+        self._classes = self._classes or classes_in(backward.nodes)
 
-    def before_update(self, update: Update) -> None:
-        if not self._has_learned:
-            rate = float(update.optimizer.param_groups[0].get("lr") or 0)
-            self._is_warming_up, self._rate = rate > self._rate, rate
-
-    def on_loss(self, loss: Tensor) -> None:
+    def on_records(self, records: list[Record]) -> None:
         if self._has_learned:
             return
-        if self.run.step != self._step and self._batch_losses:
-            self._losses.append(fmean(self._batch_losses))
-            self._step, self._batch_losses = self.run.step, []
-            if (self.run.step - self._first_step) % _CHANCE_INTERVAL == 0:
-                self.finish()
-        self._batch_losses = [*self._batch_losses[-100:], loss.item()]
+        rate = float(records[-1].optimizer.param_groups[0].get("lr") or 0)
+        self._is_warming_up, self._rate = rate > self._rate, rate
+        self._losses.extend(record.loss for record in records if record.loss is not None)
+        self._count += len(records)
+        if self._count >= _CHANCE_INTERVAL:
+            self._count = 0
+            self.finish()
 
     def finish(self) -> None:
         if self._has_learned or self._classes is None or len(self._losses) < _CHANCE_AT_END:
@@ -140,17 +128,17 @@ def classes_in(nodes: list[graph.Node]) -> int | None:
 class Overfitting(Rule):
     def __init__(self, run: Observer, report: Report) -> None:
         super().__init__(run, report)
-        self._total: Tensor | float = 0.0
-        self._count = 0
+        self._total, self._count = 0.0, 0
         self._history: list[tuple[int, float, float]] = []  # step, training loss, validation loss
 
-    def on_loss(self, loss: Tensor) -> None:
-        self._total, self._count = self._total + loss, self._count + 1
+    def on_records(self, records: list[Record]) -> None:
+        losses = [record.loss for record in records if record.loss is not None]
+        self._total, self._count = self._total + sum(losses), self._count + len(losses)
 
     def on_validation_loss(self, loss: float) -> None:
         if not self._count or not math.isfinite(loss) or len(self.run.optimizers) > 1:
             return
-        training = float(self._total) / self._count
+        training = self._total / self._count
         self._total, self._count = 0.0, 0
         history = [*self._history, (self.run.reported_step, training, loss)]
         best = min(history, key=lambda entry: entry[2])

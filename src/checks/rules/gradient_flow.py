@@ -33,13 +33,13 @@ class NoGradient(Rule):
         self._hooks: dict[nn.Module, ExitStack] = {}
 
     def before_update(self, update: Update) -> None:
+        if not (self._waiting or self.run.is_inspecting):
+            return
         is_still = all(group.get("lr") == 0 for group in update.optimizer.param_groups)
         if not update.parameters or not update.is_applied or is_still:
             return
         if self.run.is_inspecting:
             self._find_layers()
-        if not self._waiting:
-            return
         held = set(parameters_of(update.optimizer))
         for layer, parameters in list(self._waiting.items()):
             if any(p.grad is not None and not is_zero(p.grad) for p in parameters):
@@ -120,11 +120,9 @@ class VanishingGradient(Rule):
         self._sightings: Counter[int] = Counter()
         self.layers_compared = 0
 
-    def before_update(self, update: Update) -> None:
+    def inspect_update(self, update: Update) -> None:
         norms = update.gradients.by_parameter
-        if not (
-            norms and self.run.is_inspecting and update.is_applied and self.report.wants("vanishing-gradient")
-        ):
+        if not (norms and update.is_applied and self.report.wants("vanishing-gradient")):
             return
         layers = [(p, norms[p]) for p in self.run.model.parameters() if p.ndim > 1 and p in norms]
         sizes = [math.log(max(norm, 1e-45)) for _, norm in layers if math.isfinite(norm)]

@@ -10,10 +10,9 @@ _ELEMENTWISE = {
 
 
 class LossInputs(Rule):
-    def before_backward(self, backward: Backward) -> None:
-        if self.run.is_inspecting:
-            self._check_logits(backward)
-            self._check_shapes(backward)
+    def inspect_backward(self, backward: Backward) -> None:
+        self._check_logits(backward)
+        self._check_shapes(backward)
 
     def _check_logits(self, backward: Backward) -> None:
         for node in backward.nodes:

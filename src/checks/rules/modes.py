@@ -82,8 +82,10 @@ class TrainingMode(Rule):
     def before_update(self, update: Update) -> None:
         if self._trace is not None:
             self._judge_trace()
+        if all(self._modes):
+            return
         is_known = self._modes == self._checked.get(update.optimizer) and not self.run.is_inspecting
-        if is_known or all(self._modes) or not self.report.wants("eval-mode-training"):
+        if is_known or not self.report.wants("eval-mode-training"):
             return
         self._checked[update.optimizer] = self._modes
         in_eval = {module for module, mode in zip(self._modules, self._modes, strict=True) if not mode}

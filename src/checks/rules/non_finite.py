@@ -1,6 +1,7 @@
 """No NaN or Inf may reach the weights."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,9 @@ from .. import graph
 from ..events import Backward, Rule, Update
 from ..findings import Report, log
 from ..observer import Observer
+from ..randomness import TorchRandomState
 from ..replay import Origin, Pass, backward_origin, forward_origin
-from ..tensors import is_finite, tensors_in
+from ..tensors import device_of, is_finite, tensors_in
 
 DATA_FIX = "fill or drop missing values, and look for a division by 0 in the preprocessing."
 _MOST_OVERFLOWS = 30  # in a row: by then the scaler has halved its scale to far below 1
@@ -35,6 +37,8 @@ class NonFinite(Rule):
         super().__init__(run, report)
         self.max_skips, self.folder = max_skips, folder
         self.skips = 0
+        self.repeat: Callable[[Any, int], Any] | None = None  # runs the step of a Lightning module again
+        self._device = device_of(run.model)
         self._passes: list[Pass] = []  # since the last update
         self._step_of_passes = 0
         self._buffers: list[Tensor] = []
@@ -43,6 +47,10 @@ class NonFinite(Rule):
         self._overflows = 0
         self._healthy_updates = run.step - 1
         self._last_loss: Tensor | None = None
+
+    def before_batch(self, batch: Any, index: int) -> None:
+        if self.repeat is not None:
+            self.remember(Pass(index, batch, TorchRandomState(self._device), self.repeat))
 
     def remember(self, forward: Pass) -> None:
         """Called before each forward pass of training."""
@@ -53,10 +61,9 @@ class NonFinite(Rule):
 
     def before_backward(self, backward: Backward) -> None:
         self._last_loss = backward.loss
-        self.check_loss(backward.loss)
+        self.check_loss(backward.value, backward.loss)
 
-    def check_loss(self, loss: Tensor) -> None:
-        value = loss.item() if loss.numel() == 1 else 0.0
+    def check_loss(self, value: float, loss: Tensor | None) -> None:
         if not math.isfinite(value):
             self._bad_loss = value
             if self.skips >= self.max_skips:
@@ -82,7 +89,7 @@ class NonFinite(Rule):
 
     def _skip(self, update: Update) -> None:
         self.skips += 1
-        update.skipped = True
+        update.is_applied = False
         for parameter in update.parameters:
             parameter.grad = None  # every optimiser passes over such a parameter, and keeps its state
         self._restore_buffers()

@@ -26,9 +26,9 @@ class OptimizerMismatch(Rule):
         self._ever_used: set[Tensor] = set()
 
     def before_update(self, update: Update) -> None:
-        if not self.report.wants("optimizer-mismatch"):
+        if not (self.run.is_inspecting or (self._left_out and any(map(self._gets_gradient, self._left_out)))):
             return
-        if not (self.run.is_inspecting or any(map(self._gets_gradient, self._left_out))):
+        if not self.report.wants("optimizer-mismatch"):
             return
         names = parameter_names(self.run.model)
         held = {p: None for optimizer in self.run.optimizers for p in parameters_of(optimizer)}
@@ -82,6 +82,8 @@ class WeightsNotUpdating(Rule):
         self._got_gradients: set[Optimizer] = set()
 
     def after_backward(self, backward: Backward) -> None:
+        if not self._never_stepped:
+            self.run.retire(self.after_backward)
         self._got_gradients.update(each for each in self._never_stepped if with_gradients(each))
         if self.run.backwards == _BACKWARDS_WITHOUT_UPDATE == self.run.backwards - self._backwards_at_update:
             self.finish()
@@ -91,6 +93,7 @@ class WeightsNotUpdating(Rule):
         has_backward, self._backwards_at_update = self.run.backwards > 0, self.run.backwards
         if not update.is_applied or self._before is not None:  # LBFGS gets here several times a step
             return
+        groups = update.optimizer.param_groups
         if not update.parameters:
             if not any(p.requires_grad for p in parameters_of(update.optimizer)):
                 if len(self.run.optimizers) == 1:  # one of several may be waiting for its turn
@@ -111,7 +114,7 @@ class WeightsNotUpdating(Rule):
                     "No parameter got a gradient",
                     "compute the loss from the model's output, without detach(), item() or NumPy.",
                 )
-        elif all(group.get("lr") == 0 for group in update.optimizer.param_groups):
+        elif groups[0].get("lr") == 0 and all(group.get("lr") == 0 for group in groups):
             if not self._may_be_warming_up(update.optimizer):
                 self._stall(
                     update,

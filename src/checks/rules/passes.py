@@ -24,15 +24,24 @@ class PassesOutsideSteps(Rule):
 
     def __init__(self, run: Observer, report: Report) -> None:
         super().__init__(run, report)
-        self.is_in_step = False
         self._hooks = ExitStack()
-        parts = [part for child in run.model.children() for part in entry_points(child)]
-        for part in parts:
-            if next(part.parameters(), None) is not None:
-                self._hooks.enter_context(part.register_forward_pre_hook(Hook(self._before_pass)))
+        self._is_hooked = False
+        self._parts = [part for child in run.model.children() for part in entry_points(child)]
+
+    def after_logged_batch(self) -> None:
+        """Hooks cost time, and evaluations come after the last batch of an epoch or at round numbers."""
+        self._hooks.close()
+        for part in self._parts:
+            self._hooks.enter_context(part.register_forward_pre_hook(Hook(self._before_pass)))
+        self._is_hooked = True
+
+    def before_batch(self, batch: Any, index: int) -> None:
+        if self._is_hooked:
+            self._is_hooked = False
+            self._hooks.close()
 
     def _before_pass(self, part: nn.Module, args: Any) -> None:
-        if self.is_in_step or not part.training or torch.is_grad_enabled():
+        if not part.training or torch.is_grad_enabled():
             return
         if self.report.wants("train-mode-evaluation") and (layers := in_train_mode(self.run, part)):
             flag_train_mode(self, layers)

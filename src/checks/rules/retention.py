@@ -19,8 +19,8 @@ class GraphRetention(Rule):
         super().__init__(run, report)
         self._tags: weakref.WeakValueDictionary[int, _Tag] = weakref.WeakValueDictionary()  # by step
 
-    def before_backward(self, backward: Backward) -> None:
-        if not self.run.is_inspecting or not self.report.wants("graph-retained"):
+    def inspect_backward(self, backward: Backward) -> None:
+        if not self.report.wants("graph-retained"):
             return
         if self._is_growing():
             gc.collect()  # a graph that only waits for the collector is not retained

@@ -58,6 +58,10 @@ class Scheduling(Rule):
         for track in self._tracks:
             if track.scheduler.optimizer is not update.optimizer:
                 continue
+            if track.updates > 4 and track.scheduler in self.run.plan.scheduler_periods and track.steps:
+                self._tracks = [
+                    each for each in self._tracks if each is not track
+                ]  # Lightning keeps the pace
             has_stepped = track.notice_step()
             if track.updates == 0:
                 self._check_start(track, has_stepped)
@@ -66,6 +70,9 @@ class Scheduling(Rule):
             elif track.updates >= 4 and (self.run.is_inspecting or track.updates & (track.updates - 1) == 0):
                 self._check_seen_pace(track, has_ended=False)
             track.updates += 1
+
+        if not self._tracks:
+            self.run.retire(self.before_update)
 
     def finish(self) -> None:
         for track in self._tracks:

@@ -55,13 +55,13 @@ class Shuffling(Rule):
         self._labels: list[Tensor] | None = []
         self._count = self._checked_at = 0
 
-    def before_batch(self, batch: Any) -> None:
+    def before_batch(self, batch: Any, index: int) -> None:
         if self._labels is None:
-            return
+            return self.run.retire(self.before_batch)
         labels = labels_in(batch)
         if labels is None or self._count > _MOST_LABELS:
             self._labels = None
-            return
+            return None
         self._labels.append(labels)
         self._count += len(labels)
         is_epoch_end = len(self._labels) == self.run.plan.batches_per_epoch
@@ -69,3 +69,4 @@ class Shuffling(Rule):
             self._checked_at = self._count
             if check_order(torch.cat(self._labels), self.report, self.run.step) or is_epoch_end:
                 self._labels = None
+        return None

@@ -29,8 +29,8 @@ class DeadUnits(Rule):
             Tensor, tuple[Tensor, int]
         ] = {}  # by a parameter of the layer: units, and rows seen
 
-    def before_backward(self, backward: Backward) -> None:
-        if not self.run.is_inspecting or not self.report.wants("dead-units"):
+    def inspect_backward(self, backward: Backward) -> None:
+        if not self.report.wants("dead-units"):
             return
         for node in reversed(backward.nodes):  # from the input on, since one dead layer kills the next
             name = graph.operation(node)

@@ -57,12 +57,14 @@ class Trial(Guard):
     def _rules(self, run: Observer, trainer: Trainer) -> list[Rule]:
         return [_FirstGradients(run, self._report, self._result.gradient_norms)]
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
         if any(code.startswith("non-finite") for code in self._report.reported):
             raise Hopeless
         self._clock = perf_counter()
+        super().on_train_batch_start(trainer, pl_module, *args)
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
+        super().on_train_batch_end(trainer, pl_module, *args)
         seconds = self._result.step_seconds
         seconds.append(perf_counter() - self._clock)
         is_slow = len(seconds) >= _FEWEST_BATCHES and perf_counter() - self._started > _MOST_SECONDS
