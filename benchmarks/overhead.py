@@ -5,7 +5,6 @@ import tempfile
 import time
 
 import lightning
-import torch
 from lightning.pytorch.loggers import CSVLogger
 
 from benchmarks.catalogue.run import quietly
@@ -13,73 +12,65 @@ from benchmarks.harness import parser_for, print_hardware, print_table, spread
 from src.callbacks import default_callbacks
 from src.commands.config import Experiment
 
-STEPS = 400  # so that the early and the periodic inspections are in the figure
-_TURN = 10
+_TURN = 5
 
 
 class TakingTurns(lightning.Callback):
-    """Hands the machine to the other run every few steps, so that noise hits both timings alike."""
+    """Takes the guards out of the run and puts them back every few steps, so that noise hits both alike.
 
-    def __init__(self, own, other):
-        self.own, self.other, self.seconds = own, other, []
+    Two separate runs cannot be compared: their speeds differ by a tenth even when they are the same.
+    """
 
-    def on_train_batch_start(self, trainer, module, batch, index):
-        if trainer.global_step % _TURN == 0:
-            self.on_train_end(trainer, module)
-            self.own.acquire()
-            self.started = time.perf_counter()
+    def __init__(self, guards):
+        self.guards, self.seconds, self.started = guards, [], None
 
-    def on_train_end(self, trainer, module):
-        if trainer.global_step:
-            self.seconds.append(time.perf_counter() - self.started)
-            self.other.release()
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step % _TURN:
+            return
+        self.seconds.append(time.perf_counter() - (self.started or 0))
+        observer = self.guards[0]._run
+        if len(self.seconds) % 2:
+            trainer.callbacks = [self]
+            observer._cleanup.close()
+        else:
+            trainer.callbacks = [*self.guards, self]
+            observer.start()
+        self.started = time.perf_counter()
 
 
-def timed_fit(flags, guarded, own, other, results):
+def measure(flags, steps):
+    """Milliseconds a step with guards and without, after the first ten."""
     with quietly(), tempfile.TemporaryDirectory() as folder:
-        experiment, turns = Experiment(flags), TakingTurns(own, other)
+        experiment, turns = Experiment(flags), TakingTurns(default_callbacks())
         trainer = experiment.build_trainer(
-            callbacks=[turns, *(default_callbacks() if guarded else [])],
+            callbacks=[*turns.guards, turns],
             logger=CSVLogger(folder),
+            log_every_n_steps=55,  # near the default, and falls to each side in turn
             max_epochs=-1,
-            max_steps=STEPS,
+            max_steps=steps,
             limit_val_batches=0,
             enable_checkpointing=False,
             enable_progress_bar=False,
             enable_model_summary=False,
         )
         trainer.fit(experiment.model, datamodule=experiment.datamodule)
-        results.put((guarded, turns.seconds))
-
-
-def measure(flags):
-    """Milliseconds a step without guards and with them. Each run has a process of its own."""
-    context = torch.multiprocessing.get_context("spawn")
-    first, second, results = context.Semaphore(1), context.Semaphore(0), context.Queue()
-    runs = [(flags, False, first, second, results), (flags, True, second, first, results)]
-    processes = [context.Process(target=timed_fit, args=run) for run in runs]
-    for process in processes:
-        process.start()
-    seconds = dict(results.get(timeout=900) for _ in processes)
-    for process in processes:
-        process.join()
-    return [1000 * sum(seconds[guarded][1:]) / (STEPS - _TURN) for guarded in (False, True)]
+    return [1000 * statistics.mean(turns.seconds[first::2]) / _TURN for first in (2, 3)]
 
 
 def main():
     parser = parser_for(__doc__)
     parser.add_argument("configs", nargs="*", default=["fashion_mlp", "fashion_cnn"])
+    parser.add_argument("--steps", type=int, default=1000)
     args = parser.parse_args()
     print_hardware()
     rows = []
     for config in args.configs:
-        times = [
-            measure(["--config", f"configs/{config}.yaml", "--data.path", args.fashion])
-            for _ in range(args.repeats)
-        ]
-        costs = [guarded / bare - 1 for bare, guarded in times]
-        step = statistics.median(bare for bare, _ in times)
-        rows.append([f"`{config}.yaml`", f"{step:.2f} ms", spread(costs, ".1%")])
+        flags = ["--config", f"configs/{config}.yaml", "--data.path", args.fashion]
+        times = [measure(flags, args.steps) for _ in range(args.repeats)]
+        step = statistics.median(bare for _, bare in times)
+        rows.append(
+            [f"`{config}.yaml`", f"{step:.1f} ms", spread([on / off - 1 for on, off in times], ".1%")]
+        )
     print_table(["Config", "Step without guards", "Added by all guards"], rows)
 
 
