@@ -1,7 +1,9 @@
 """The error for input that the user can correct."""
 
+import importlib
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Any
 
 
 class InputError(ValueError):
@@ -21,3 +23,13 @@ def suggest(word: str, choices: Iterable[str]) -> str:
         return f"Did you mean {by_folded[nearest[0]]!r}?"
     listed = list(by_folded.values())
     return f"Choose from: {', '.join(listed[:20])}{', …' if len(listed) > 20 else '.'}"
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """Imports an optional dependency, or says which extra installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f'This needs {module}. Install it in the project with: pip install -e ".[{extra}]"'
+        ) from error

@@ -10,6 +10,8 @@ COMMANDS = {
     "fit": "Train, then test the best checkpoint",
     "validate": "Evaluate a run on its validation split",
     "test": "Evaluate a run on its test split",
+    "predict": "Apply a run to raw files",
+    "export": "Write a model that runs without this project",
     "doctor": "Examine the model and the data before a long run",
     "lr-find": "Find a learning rate",
 }

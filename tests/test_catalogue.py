@@ -34,6 +34,14 @@ def test_guards_leave_the_weights_bit_identical(host, kind, variant):
     assert toys.same_weights(*nets)
 
 
+def test_forecasting_a_schedule_leaves_a_tensor_rate_alone():
+    runs = []
+    for guarded in (True, False):
+        runs.append(healthy.LazyLayersAndATensorRate(0))
+        in_loop(runs[-1], guarded)
+    assert toys.same_weights(runs[0].net, runs[1].net)
+
+
 def test_the_manual_lists_every_code_with_its_severity():
     assert {code: severity for code, (severity, _) in DOCUMENTED.items()} == SEVERITIES
     assert set(CAUSES).union(*CAUSES.values()) <= set(SEVERITIES)

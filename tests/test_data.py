@@ -111,7 +111,7 @@ def test_the_seed_of_the_run_does_not_move_the_test_split():
 
 def test_normalisation_is_learned_from_the_training_split_alone():
     data = Digits()
-    pixels = data.splits.train.tensors[0].double()
+    pixels = data.splits.train.tensors[0].double() / 255
     assert data.preprocessing["mean"] == pytest.approx([pixels.mean().item()])
     assert data.preprocessing["std"] == pytest.approx([pixels.std(correction=0).item()])
     assert (data.input_shape, data.num_classes, data.num_outputs) == ([1, 8, 8], 10, 10)

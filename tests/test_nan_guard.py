@@ -143,3 +143,19 @@ def test_a_gradient_that_no_scale_can_mend_is_a_fault():
 def test_half_precision_overflow_is_named_as_such():
     module = with_layer(lambda x: F.relu(x) * 1e5)
     assert "Half precision overflowed" in fault_of(module, plugins=[toys.fp16()]).message
+
+
+def test_optimizers_that_are_replaced_during_the_fit_are_guarded_too():
+    class Replaces(toys.Plain):
+        def on_train_epoch_start(self):
+            if self.current_epoch == 1:
+                self.net.insert(3, Apply(lambda x: (x * 0).sqrt() + x))
+                self.trainer.strategy.setup_optimizers(self.trainer)
+
+    finding = fault_of(Replaces(), callbacks=default_callbacks(), max_epochs=2)
+    assert (finding.code, finding.step) == ("non-finite-gradient", 9)
+
+
+def test_an_infinite_mask_in_the_batch_is_not_blamed():
+    batches = [(inputs, labels, torch.full((3,), -torch.inf)) for inputs, labels in toys.loader()]
+    assert fault_of(with_layer(torch.log), batches).code == "non-finite-loss"

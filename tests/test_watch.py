@@ -121,3 +121,17 @@ def test_the_checks_run_as_a_folder_of_their_own_without_lightning(tmp_path):
 def test_a_finding_has_the_layout_of_the_manual():
     finding = Finding("dead-units", "warning", 7, "net.0", "Most are off.", "use LeakyReLU.")
     assert str(finding) == "warning  dead-units  step 7\n  Most are off.\n  Fix: use LeakyReLU."
+
+
+def test_a_snapshot_taken_inside_the_block_has_no_hooks_afterwards(parts):
+    with watch(*parts):
+        snapshot = copy.deepcopy(parts[0])
+    assert not (snapshot._forward_hooks or snapshot._forward_pre_hooks)
+
+
+def test_clipping_another_model_is_none_of_its_business(parts):
+    with watch(*parts) as run:
+        for _ in range(2):
+            clip_grad_norm_(toys.small_net().parameters(), 1.0)
+            train(*parts)
+    assert run.findings == []

@@ -440,3 +440,76 @@ class OnlyTwoSteps(Run):
 
     def make_scheduler(self, optimizer):
         return lr_scheduler.StepLR(optimizer, 10)
+
+
+@case(None, "LW")
+class HugeSparseEmbedding(LanguageModel):
+    def make_net(self):
+        return nn.Sequential(nn.Embedding(100_000, 30, sparse=True))
+
+    def optimizer_for(self, parameters):
+        return torch.optim.SparseAdam(list(parameters), lr=0.01)
+
+
+@case(None, "LW")
+class BatchSplitIntoChunks(Run):
+    interval = "epoch"
+
+    def make_scheduler(self, optimizer):
+        return lr_scheduler.StepLR(optimizer, 1, 0.9)
+
+    def update(self, inputs, targets, index):
+        self.optimizer.zero_grad()
+        for chunk in zip(inputs.chunk(4), targets.chunk(4), strict=True):
+            self.backward(self.loss(*chunk) / 4)
+        self.step()
+
+
+@case(None, "W")
+class LazyLayersAndATensorRate(Run):
+    def make_net(self):
+        return nn.Sequential(
+            nn.Flatten(), nn.LazyLinear(32), nn.LazyBatchNorm1d(), nn.ReLU(), nn.LazyLinear(3)
+        )
+
+    def optimizer_for(self, parameters):
+        return torch.optim.Adam(parameters, lr=torch.tensor(0.01))
+
+    def make_scheduler(self, optimizer):
+        return lr_scheduler.CosineAnnealingLR(optimizer, self.epochs * 8)
+
+
+@case(None, "LD")
+class GANThatTogglesItsOptimizers(GAN):
+    def update(self, inputs, targets, index):
+        for optimizer in self.optimizers:
+            with optimizer.toggled_model():
+                optimizer.zero_grad()
+                sign = 1 if optimizer is self.optimizers[0] else -1
+                fakes = self.net.generator(torch.randn(len(inputs), 8))
+                self.backward(
+                    (F.softplus(sign * self.net.critic(fakes)) + F.softplus(-self.net.critic(inputs))).mean()
+                )
+                optimizer.step()
+
+
+@case(None, "LWD")
+class GradientPenalty(Run):
+    def make_net(self):
+        return nets.mlp()
+
+    def training_loss(self, inputs, targets):
+        loss = self.loss(inputs.requires_grad_(), targets)
+        return loss + torch.autograd.grad(loss, inputs, create_graph=True)[0].square().sum()
+
+
+@case(None, "LWD")
+class AuxiliaryOutputInTrainModeOnly(Run):
+    def make_net(self):
+        return nn.Sequential(
+            super().make_net(), nets.WithMode(lambda x, training: (x, x / 2) if training else x)
+        )
+
+    def training_loss(self, inputs, targets):
+        main, auxiliary = self.net(inputs)
+        return F.cross_entropy(main, targets) + F.cross_entropy(auxiliary, targets)

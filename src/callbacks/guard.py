@@ -38,7 +38,7 @@ class Guard(LeanCallback):
     def _rules(self, run: Observer, trainer: Trainer) -> list[Rule]:
         return []
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._report.reported = set()  # a fault that stopped the last fit must stop this one too
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -61,6 +61,8 @@ class Guard(LeanCallback):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         if self._run is not None and self._owns_run:
+            if trainer.optimizers != self._run.optimizers:  # a common way to unfreeze: start afresh
+                self._restart(trainer, pl_module)
             self._run.begin_batch(batch, batch_idx)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
@@ -77,6 +79,12 @@ class Guard(LeanCallback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._leave_run()  # Lightning's Tuner ends a fit with neither of the hooks above
+
+    def _restart(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for guard in guards_of(trainer):
+            guard._leave_run()
+        for guard in guards_of(trainer):
+            guard.on_train_start(trainer, pl_module)
 
     def _leave_run(self) -> None:
         run, self._run = self._run, None

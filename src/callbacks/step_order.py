@@ -14,6 +14,7 @@ class StepOrderGuard(Guard):
     """Stops a run whose gradients, optimiser, scheduler or module modes are handled in the wrong order."""
 
     _evaluation: EvaluationMode | None = None
+    _was_random = False
 
     def _rules(self, run: Observer, trainer: Trainer) -> list[Rule]:
         return [rule(run, self._report) for rule in (*LOOP_RULES, PassesOutsideSteps)]
@@ -26,7 +27,7 @@ class StepOrderGuard(Guard):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         run = self._run or Observer(pl_module, [], updates_done=trainer.global_step, is_training=False)
-        self._evaluation = EvaluationMode(run, self._report)
+        self._evaluation = EvaluationMode(run, self._report, self._was_random)
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
@@ -43,6 +44,7 @@ class StepOrderGuard(Guard):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._evaluation is not None:
             self._evaluation.close()
+            self._was_random = self._evaluation.is_random
         self._evaluation = None
 
     on_test_start = on_validation_start

@@ -4,9 +4,15 @@ import copy
 import warnings
 from typing import Any
 
+from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 MOST_STEPS = 5000  # bounds the time that a forecast takes
+
+
+def _apart(value: Any) -> Any:
+    """A scheduler writes into a rate that is a tensor."""
+    return value.detach().clone() if isinstance(value, Tensor) else value
 
 
 class _Groups:
@@ -16,7 +22,7 @@ class _Groups:
 
     def __init__(self, groups: list[dict[str, Any]]) -> None:
         self.param_groups = [
-            {key: copy.copy(value) for key, value in g.items() if key != "params"} for g in groups
+            {key: _apart(value) for key, value in g.items() if key != "params"} for g in groups
         ]
 
     def step(self) -> None: ...
@@ -54,6 +60,8 @@ class Forecast:
             elif isinstance(value, LRScheduler):
                 setattr(twin, name, self._copy(value))
             elif type(value) in (list, tuple):
-                items = [self._copy(item) if isinstance(item, LRScheduler) else item for item in value]
+                items = [
+                    self._copy(item) if isinstance(item, LRScheduler) else _apart(item) for item in value
+                ]
                 setattr(twin, name, type(value)(items))
         return twin

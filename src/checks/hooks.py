@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import nn
+
+_copies: WeakSet[nn.Module] = WeakSet()
 
 
 class Hook:
@@ -18,7 +21,25 @@ class Hook:
             self._function(*args)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Hook, ()  # a weight average made during the run gets a hook that does nothing
+        return Hook, ()  # a model that is pickled during the run gets a hook that does nothing
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Hook":
+        # The memo holds the copy of the module that is being made. It has no hooks yet, so come back later.
+        _copies.update(each for each in memo.values() if isinstance(each, nn.Module))
+        return Hook()
+
+    @staticmethod
+    def remove_copies() -> None:
+        """Cleans the weight averages and snapshots that were made while hooks were in place."""
+        for module in list(_copies):
+            for hooks in (module._forward_hooks, module._forward_pre_hooks):
+                for key in [
+                    key for key, hook in hooks.items() if isinstance(hook, Hook) and not hook._function
+                ]:
+                    del hooks[key]
+                    for flags in ("hooks_with_kwargs", "hooks_always_called", "pre_hooks_with_kwargs"):
+                        getattr(module, f"_forward_{flags}").pop(key, None)
+        _copies.clear()
 
 
 def entry_points(model: nn.Module) -> Iterator[nn.Module]:

@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from . import graph, spies
 from .events import Backward, Clip, Gradients, Record, Rule, Update
 from .findings import listing
+from .hooks import Hook
 from .tensors import parameter_names
 
 _FIRST_INSPECTIONS = 5
@@ -61,7 +62,8 @@ class Observer:
         self.model, self.optimizers, self.schedulers = model, list(optimizers), list(schedulers)
         self.plan = plan or Plan()
         self.step = updates_done + 1
-        self.backwards = 0
+        self.backwards = self.epochs_begun = 0
+        self._loader_started = False
         self.detail_interval: int | None = None
         self.is_inspecting = True
         self.losses: list[float] = []
@@ -100,6 +102,7 @@ class Observer:
 
     def stop(self) -> None:
         self._cleanup.close()
+        Hook.remove_copies()
         for close in self._handlers["close"]:
             close()
 
@@ -114,6 +117,7 @@ class Observer:
         self._handlers[event] = [each for each in self._handlers[event] if each != handler]
 
     def begin_batch(self, batch: Any, index: int) -> None:
+        self._loader_started = index == 0
         for handler in self._handlers["before_batch"]:
             handler(batch, index)
 
@@ -155,7 +159,10 @@ class Observer:
 
     @property
     def epochs_done(self) -> float | None:
-        return self.backwards / self.plan.batches_per_epoch if self.plan.batches_per_epoch else None
+        """Never too many, even when a batch has several backward passes."""
+        if not self.plan.batches_per_epoch:
+            return None
+        return min(self.backwards / self.plan.batches_per_epoch, self.epochs_begun)
 
     def names(self, parameters: Iterable[Tensor]) -> list[str]:
         parameters = list(parameters)
@@ -205,6 +212,8 @@ class Observer:
         finally:
             self.is_paused = False
         self.backwards += 1
+        if self._loader_started:
+            self.epochs_begun, self._loader_started = self.epochs_begun + 1, False
         self._measured.clear()
         self._clips.clear()
         return self.emit("after_backward", backward)
@@ -265,10 +274,8 @@ class Observer:
     def loader_start(self, call: Callable[..., Any], loader: Any) -> Any:
         if not self.backwards and not self.is_paused and self.plan.updates is None:
             # Of the loaders started before the first backward pass, the longest is the training loader.
-            try:
-                self.plan.batches_per_epoch = max(self.plan.batches_per_epoch or 0, len(loader))
-            except TypeError:  # a stream
-                self.plan.batches_per_epoch = None
+            self.plan.batches_per_epoch = max(self.plan.batches_per_epoch or 0, _length(loader)) or None
+        self._loader_started |= not self.is_paused and _length(loader) == self.plan.batches_per_epoch
         return call(loader)
 
     def _clip(self, clip: Clip, call: Callable[[], Any], returns_norm: bool = False) -> Any:
@@ -382,6 +389,13 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 def with_gradients(optimizer: Optimizer) -> list[Tensor]:
     return [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+
+
+def _length(loader: Any) -> int:
+    try:
+        return len(loader)
+    except TypeError:  # a stream
+        return 0
 
 
 def _as_list(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:

@@ -42,6 +42,7 @@ class Origin:
     module: str | None
     line: str | None
     dtype: torch.dtype | None = None
+    is_data: bool = False  # then `operation` is the place in the batch
 
     def __str__(self) -> str:
         place = f"{self.operation} in {self.module}" if self.module else self.operation
@@ -70,6 +71,9 @@ def backward_origin(model: nn.Module, failed: Pass) -> Origin | None:
 @contextmanager
 def _replaying(model: nn.Module, failed: Pass) -> Iterator["_Trace"]:
     trace = _Trace(module_names(model))
+    for path, tensor in tensors_in(failed.batch):
+        if not is_finite(tensor):
+            trace.origins[tensor] = Origin(path, None, None, is_data=True)
     with ExitStack() as stack:
         stack.enter_context(preserved_randomness(device_of(model)))
         stack.enter_context(torch.compiler.set_stance("force_eager"))

@@ -50,12 +50,18 @@ def gradient_norms(parameters: Iterable[Tensor]) -> dict[Tensor, float]:
 
 
 def fingerprint(parameters: Iterable[Tensor]) -> list[Tensor]:
-    """Copies of a spread of each tensor's values, to tell later whether any has changed."""
-    return [p.detach().flatten()[:: max(1, p.numel() // 512) | 1].clone() for p in parameters]
+    """Checksums over the bits of each tensor, to tell later whether any value has changed."""
+    values = (p.detach() for p in parameters if not nn.parameter.is_lazy(p))
+    values = (torch.view_as_real(each) if each.is_complex() else each for each in values)
+    return [
+        each.view(_INTEGERS[each.dtype.itemsize]).sum(dtype=_INTEGERS[max(4, each.dtype.itemsize)])
+        for each in values
+    ]
 
 
 def is_unchanged(parameters: Iterable[Tensor], before: list[Tensor]) -> bool:
-    return all(map(torch.equal, fingerprint(parameters), before))
+    now = fingerprint(parameters)
+    return len(now) == len(before) and all(map(torch.equal, now, before))
 
 
 def parameter_names(model: nn.Module) -> dict[Tensor, str]:
@@ -69,6 +75,7 @@ def parameter_names(model: nn.Module) -> dict[Tensor, str]:
     return {tensor: name.replace("_orig_mod.", "") for tensor, name in names.items()}
 
 
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 _LIGHTNING_ATTRIBUTES = frozenset({"_hparams", "_hparams_initial"})  # they can hold a copy of the net
 

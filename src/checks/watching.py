@@ -67,10 +67,13 @@ class Watch:
         tensor = loss if isinstance(loss, Tensor) else None
         value = float(loss) if tensor is None else tensor.detach().mean().item()
         self._non_finite.check_loss(value, tensor)
+        if self._run.loss_factor is not None:  # from now on, only what is observed counts
+            self._run.loss_factor, self._run.losses = None, []
         self._run.losses.append(value)
 
     def __enter__(self) -> Self:
         run = self._run = Observer(*self._parts)
+        run.loss_factor = lambda: 1
         self._report.reported = set()
         self._non_finite = NonFinite(run, self._report, folder=self._folder)
         with ExitStack() as cleanup:

@@ -14,6 +14,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from src.callbacks import default_callbacks
 from src.commands.flags import describe_error, show_flags
 from src.commands.trainer import make_trainer
+from src.commands.transfer import EarlierRun, fill_unset, settings_of_net
 from src.errors import InputError, require
 from src.runs.building import SIZES, fill_sizes
 from src.runs.checkpoints import Checkpoints
@@ -54,6 +55,11 @@ class Experiment(LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         self.add_command_arguments(parser)
+        parser.add_argument(
+            "--init_from",
+            type=str | None,
+            help="An earlier run or checkpoint. Its net is used, under a new head.",
+        )
         parser.add_function_arguments(default_callbacks, "guards")
         parser.add_argument("--guards.enabled", type=bool, default=True, help="Run the guards at all.")
         parser.add_class_arguments(
@@ -85,9 +91,19 @@ class Experiment(LightningCLI):
     def instantiate_classes(self) -> None:
         self.before_building()
         self.guards()  # a misspelt code should not wait for the data to load
+        earlier = EarlierRun(self.config.init_from) if self.config.init_from else None
+        if earlier is not None:
+            change = {"model": {"init_args": {"net": earlier.net_spec()}}}
+            del self.config.model.init_args["net"]
+            self.config = self.parser.parse_object(change, self.config)
+        fill_unset(
+            self.config.data, earlier.data_settings() if earlier else settings_of_net(self.config.model)
+        )
         with _as_input_error():
             self.config_init = self.parser.instantiate(self.config)
         self.datamodule, self.model = self.config_init.data, self.config_init.model
+        if earlier is not None:
+            earlier.load_into(self.model)
 
     def before_building(self) -> None:
         """Called when the config is known, before any data is read."""
@@ -110,7 +126,12 @@ class Experiment(LightningCLI):
         """What a checkpoint needs to rebuild the model and the data."""
         config = self.as_dict()
         model = fill_sizes(config["model"], self.datamodule)
-        return {"model": model, "data": config["data"], "guards": config["guards"]}
+        return {
+            "model": model,
+            "data": config["data"],
+            "guards": config["guards"],
+            "input_shape": getattr(self.datamodule, "input_shape", None),
+        }
 
 
 @contextmanager

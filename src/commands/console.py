@@ -26,6 +26,7 @@ _NEEDLESS_WARNINGS = (
     ".*smaller than the logging interval",  # the end of every epoch is logged
     ".*in eval mode at the start of training",  # the guards tell a fault from a frozen backbone
     ".*Total length of .* across ranks is zero",  # a source without this split
+    ".*but have no `validation_step`",  # a GAN
     ".*LeafSpec",  # Lightning's own use of an old torch name
 )
 
@@ -55,13 +56,15 @@ def run_command(command: Callable[[list[str]], int], args: list[str]) -> int:
             raise
 
 
-def show_setup(trainer: Trainer, split_sizes: Mapping[str, int]) -> None:
+def show_setup(trainer: Trainer, split_sizes: Mapping[str, int], notes: list[str]) -> None:
     device = trainer.strategy.root_device
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     count = f"{trainer.world_size} x " if trainer.world_size > 1 else ""
     console.print(f"Device: {count}{name}, precision {trainer.precision}")
     if split_sizes:
         console.print("Data:   " + ", ".join(f"{size:,} {split}" for split, size in split_sizes.items()))
+    for note in notes:
+        console.print(f"        {note}")
 
 
 def show_model(model: LightningModule) -> None:

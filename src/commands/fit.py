@@ -75,7 +75,7 @@ def _run(fit: Fit, folder: RunFolder) -> int:
     summary.details = _details(fit, trainer)
     if trainer.is_global_zero:
         folder.create(_resolved_config(fit, trainer))
-        show_setup(trainer, summary.details["splits"])
+        show_setup(trainer, summary.details["splits"], summary.details["data_notes"])
         if fit.config.trainer.enable_model_summary is not False:
             show_model(fit.model)
 
@@ -107,6 +107,7 @@ def _details(fit: Fit, trainer: Trainer) -> dict[str, Any]:
     recipe = getattr(fit.model, "recipe", None)
     return {
         "splits": split_sizes(fit.datamodule),
+        "data_notes": getattr(fit.datamodule, "notes", []),
         "device": trainer.strategy.root_device.type,
         "precision": trainer.precision,
         "recipe": asdict(recipe) if recipe is not None and hasattr(recipe, "resolved") else None,

@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from src.callbacks.guard import evaluation_losses, loss_in
 from src.callbacks.progress import console
 from src.commands.config import Experiment
 from src.commands.console import new_table
+from src.commands.evaluation import evaluate
 from src.errors import require
 from src.recipe import Recipe, make_scheduler
 from src.runs.folder import write_output
@@ -44,15 +46,18 @@ class LrFind(Experiment):
             max_epochs=-1,
             max_steps=self.config.steps,
             devices=1,
-            check_val_every_n_epoch=None,
-            val_check_interval=self.config.steps * self.config.trainer.accumulate_grad_batches,
+            check_val_every_n_epoch=sys.maxsize,  # only once, below
+            val_check_interval=None,
             limit_val_batches=_VALIDATION_BATCHES if validates else 0,
             num_sanity_val_steps=0,
             enable_checkpointing=False,
             enable_progress_bar=False,
             enable_model_summary=False,
         )
-        trainer.fit(copy.deepcopy(self.model), datamodule=self.datamodule)
+        model = copy.deepcopy(self.model)
+        trainer.fit(model, datamodule=self.datamodule)
+        if validates:
+            evaluate("validate", trainer, model, self.datamodule)
 
 
 class _Curve(Callback):
@@ -121,6 +126,7 @@ def main(args: list[str]) -> int:
     output = Path(finder.config.output or Path("runs", finder.name, "lr_find.png"))
     write_output(output, _plot(sweep, suggestion, trials))
     console.print(f"Plot: {output}")
+    require(math.isfinite(trials[best].score), "All three rates diverged. Run `doctor` to find out why.")
     known = finder.config.model.get("init_args") or {}
     flag = next((name for name in ("recipe.lr", "lr", "learning_rate") if name in known), None)
     console.print(f"Use:  --model.{flag} {best:.0e}" if flag else f"Use a learning rate of {best:.0e}.")

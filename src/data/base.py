@@ -1,6 +1,7 @@
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from src.data.loading import make_loader
-from src.errors import require
+from src.errors import InputError, require
 
 
 @dataclass
@@ -25,6 +26,18 @@ class Splits:
     val: Dataset | None = None
     test: Dataset | None = None
     classes: Sequence[Any] | None = None
+
+
+@dataclass
+class Inputs:
+    """Raw files, made ready for the net.
+
+    Attributes:
+        names: Columns that tell which input each row of the predictions belongs to.
+    """
+
+    batches: Iterable[Tensor]
+    names: dict[str, list[Any]]
 
 
 class DataModule(LightningDataModule):
@@ -48,11 +61,18 @@ class DataModule(LightningDataModule):
         require((num_workers or 0) >= 0, f"num_workers must be 0 or more, not {num_workers}.")
         # What was learned from the training split, as plain values. It travels in checkpoints.
         self.preprocessing: dict[str, Any] = {}
+        self.notes: list[str] = []  # how the data was understood, for the user
         self._seed = torch.initial_seed()
 
     def load_splits(self) -> Splits:
         """Reads the data. Called once."""
         raise NotImplementedError(f"{type(self).__name__} must define load_splits().")
+
+    def read_inputs(self, path: Path) -> Inputs:
+        """Reads files for `predict`, with the run's `preprocessing`. The training data is not at hand."""
+        raise InputError(
+            f"{type(self).__name__} cannot read files to predict on. Give it a read_inputs(path)."
+        )
 
     def transform(self, inputs: Tensor) -> Tensor:
         """Turns a whole batch of stored inputs into what the net takes. Applies to every split.
@@ -94,6 +114,20 @@ class DataModule(LightningDataModule):
         if self.num_classes is None and isinstance(batch, Sequence) and isinstance(batch[-1], Tensor):
             return batch[-1][0].numel()
         return self.num_classes
+
+    @property
+    def target_scale(self) -> list[float] | None:
+        """The mean and standard deviation of real-valued training targets."""
+        train = self.splits.train
+        if (
+            "target_scale" not in self.preprocessing
+            and isinstance(train, TensorDataset)
+            and len(train.tensors) > 1
+        ):
+            targets = train.tensors[-1]
+            if targets.is_floating_point():
+                self.preprocessing["target_scale"] = [targets.mean().item(), targets.std().item() or 1.0]
+        return self.preprocessing.get("target_scale")
 
     @cached_property
     def _first_batch(self) -> Any:

@@ -12,6 +12,6 @@ class Digits(ImageDataModule):
         from sklearn.datasets import load_digits  # slow to import, and only this source needs it
 
         digits = load_digits()
-        images = torch.tensor(digits.images, dtype=torch.uint8).unsqueeze(1)
+        images = torch.tensor(digits.images * 255 / 16).round().byte().unsqueeze(1)  # they come as 0 to 16
         data = TensorDataset(images, torch.tensor(digits.target, dtype=torch.long))
         return self.make_splits(data, test=0.2, classes=list(range(10)))

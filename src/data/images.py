@@ -1,3 +1,5 @@
+from dataclasses import asdict, fields
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -5,9 +7,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from src.data.base import DataModule, Splits
+from src.data.base import DataModule, Inputs, Splits
+from src.data.folders import files_under
+from src.data.image_files import Decoder, decode_all, is_image
 from src.data.splitting import split_indices
 from src.errors import require
+
+_ENCODING = (
+    "Turn the image upright, lay it on white, and convert it to RGB or grey by `channels`. Take the share "
+    "`crop` of the largest centred region of the right shape, and scale it to `height` and `width` with "
+    "`interpolation`. Divide by 255, subtract `mean`, divide by `std`, and order the axes as [N, C, H, W]."
+)
 
 
 class ImageDataModule(DataModule):
@@ -18,15 +28,29 @@ class ImageDataModule(DataModule):
         flip: Mirror half of the training images.
         val_share: The share of the data held out for validation.
         split_seed: Decides which samples are held out. The seed of the run does not.
+        mean: Of each channel, on a scale of 0 to 1. Unless set, the backbone's, or the training data's.
+        std: Likewise.
     """
 
     def __init__(
-        self, shift: int = 0, flip: bool = False, val_share: float = 0.1, split_seed: int = 0, **kwargs: Any
+        self,
+        shift: int = 0,
+        flip: bool = False,
+        val_share: float = 0.1,
+        split_seed: int = 0,
+        mean: list[float] | None = None,
+        std: list[float] | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         require(shift >= 0, f"shift must be 0 or more, not {shift}.")
         require(0 < val_share < 1, f"val_share must be between 0 and 1, not {val_share}.")
         self.shift, self.flip, self.val_share, self.split_seed = shift, flip, val_share, split_seed
+
+        require(all(value > 0 for value in std or []), f"std must be above 0, not {std}.")
+        self._statistics = {
+            name: value for name, value in (("mean", mean), ("std", std)) if value is not None
+        }
 
     def make_splits(self, data: TensorDataset, test: TensorDataset | float, classes: list[Any]) -> Splits:
         """Holds out the validation split, and learns the normalisation from what is left for training.
@@ -40,13 +64,32 @@ class ImageDataModule(DataModule):
         parts = [
             TensorDataset(*data[part]) for part in split_indices(data.tensors[1], shares, self.split_seed)
         ]
-        if "mean" not in self.preprocessing:
-            self.preprocessing |= _channel_statistics(parts[0].tensors[0])
+        self.learn_preprocessing(parts[0].tensors[0], Decoder(*data.tensors[0].shape[1:]))
         return Splits(parts[0], parts[-1], test if isinstance(test, TensorDataset) else parts[1], classes)
 
+    def learn_preprocessing(self, training_images: Tensor, decoder: Decoder) -> None:
+        """Unless a checkpoint has brought it."""
+        for name, values in self._statistics.items():
+            require(
+                len(values) in (1, decoder.channels),
+                f"{name} needs a value for each of {decoder.channels} channels.",
+            )
+        if "mean" not in self.preprocessing:
+            self.preprocessing |= asdict(decoder) | _channel_statistics(training_images) | self._statistics
+            self.preprocessing["encoding"] = _ENCODING
+
+    def read_inputs(self, path: Path) -> Inputs:
+        files = [file for file in files_under(path) if is_image(file)] if path.is_dir() else [path]
+        require(files, f"{path} holds no images.")
+        decoder = Decoder(**{field.name: self.preprocessing[field.name] for field in fields(Decoder)})
+        groups = (files[start : start + self.batch_size] for start in range(0, len(files), self.batch_size))
+        return Inputs(
+            (self.transform(decode_all(decoder, group)) for group in groups), {"file": list(map(str, files))}
+        )
+
     def transform(self, inputs: Tensor) -> Tensor:
-        statistics = torch.tensor([self.preprocessing["mean"], self.preprocessing["std"]])
-        mean, std = statistics.to(inputs.device, non_blocking=True)[:, :, None, None]
+        mean, std = (255 * torch.tensor(self.preprocessing[name])[:, None, None] for name in ("mean", "std"))
+        mean, std = mean.to(inputs.device, non_blocking=True), std.to(inputs.device, non_blocking=True)
         return inputs.to(torch.float32, copy=True).sub_(mean).div_(std)
 
     def augment(self, inputs: Tensor) -> Tensor:
@@ -66,7 +109,7 @@ class ImageDataModule(DataModule):
 def _channel_statistics(images: Tensor) -> dict[str, list[float]]:
     """From a histogram, which is exact and needs no float copy of the data."""
     counts = torch.stack([channel.flatten().bincount(minlength=256) for channel in images.unbind(1)]).double()
-    shares, values = counts / counts.sum(dim=1, keepdim=True), torch.arange(256).double()
+    shares, values = counts / counts.sum(dim=1, keepdim=True), torch.arange(256).double() / 255
     mean = shares @ values
     std = (shares * (values - mean[:, None]).square()).sum(dim=1).sqrt()
     return {"mean": mean.tolist(), "std": torch.where(std > 0, std, 1.0).tolist()}

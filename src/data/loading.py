@@ -92,7 +92,10 @@ class _EpochSampler(DistributedSampler):
             generator = torch.Generator().manual_seed(_mix(self.seed, -1 - self.epoch))
             order = torch.randperm(self.size, generator=generator) + self.epoch * self.size
             self.epoch += 1  # for loops that never call set_epoch
-        yield from order[self.rank :: self.num_replicas][: len(self)].tolist()
+        for part in order[self.rank :: self.num_replicas][: len(self)].split(
+            2**16
+        ):  # a list is five times larger
+            yield from part.tolist()
 
 
 class _Finish:

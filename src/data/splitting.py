@@ -17,10 +17,7 @@ def split_indices(labels: Tensor, shares: list[float], seed: int = 0) -> list[Te
         shares: The share of all samples in each held-out part.
         seed: The same seed gives the same split.
     """
-    require(
-        all(0 <= share < 1 for share in shares) and sum(shares) < 1,
-        f"The held-out shares must be 0 or more and add up to less than 1, not {shares}.",
-    )
+    _require_valid(shares)
     if labels.is_floating_point() or labels.ndim > 1:
         labels = torch.zeros(len(labels), dtype=torch.long)
     generator = torch.Generator().manual_seed(seed)
@@ -41,3 +38,39 @@ def split_indices(labels: Tensor, shares: list[float], seed: int = 0) -> list[Te
     )
     *parts, train = order.split([*held_out, len(labels) - sum(held_out)])
     return [part.sort().values for part in (train, *parts)]
+
+
+def split_groups(groups: Tensor, labels: Tensor, shares: list[float], seed: int = 0) -> list[Tensor]:
+    """Like `split_indices`, but keeps each group whole. The shares are shares of the groups.
+
+    Where every group has one class, the split is stratified.
+    """
+    _, members = groups.unique(return_inverse=True)
+    count = int(members.max()) + 1
+    require(
+        count > sum(map(bool, shares)), f"There are {count} groups, which is too few to give each split one."
+    )
+    of_group = labels.new_zeros(count).scatter(0, members, labels)
+    can_stratify = torch.equal(of_group[members], labels) and count >= 3 * len(labels.unique())
+    parts = split_indices(of_group if can_stratify else torch.zeros(count), shares, seed)
+    return [torch.isin(members, part).nonzero().flatten() for part in parts]
+
+
+def split_in_order(times: Tensor, shares: list[float]) -> list[Tensor]:
+    """Like `split_indices`, but the first share gets the latest samples, and so on. Ties stay together."""
+    _require_valid(shares)
+    ordered, remaining, parts, held = times.sort().values, torch.ones_like(times, dtype=torch.bool), [], 0
+    for share in shares:
+        count = max(1, round(share * len(times))) if share else 0
+        part = remaining & (times >= ordered[-min(held + count, len(times))]) & bool(count)
+        parts.append(part)
+        remaining, held = remaining & ~part, held + int(part.sum())
+    require(remaining.any(), "There are too few different times to give each split its own.")
+    return [part.nonzero().flatten() for part in (remaining, *parts)]
+
+
+def _require_valid(shares: list[float]) -> None:
+    require(
+        all(0 <= share < 1 for share in shares) and sum(shares) < 1,
+        f"The held-out shares must be 0 or more and add up to less than 1, not {shares}.",
+    )

@@ -16,7 +16,8 @@ from torch.utils.data import Dataset
 
 from src.errors import InputError, require
 
-SIZES = ("input_shape", "num_outputs", "num_classes")  # go from the data to the task and the net
+# These go from the data to the arguments of the same name in the task and the net.
+SIZES = ("input_shape", "num_outputs", "num_classes", "target_scale", "characters")
 
 _TRUSTED_PACKAGES = (
     "src.",
@@ -40,10 +41,12 @@ def import_class(class_path: str) -> Any:
 
 
 def fill_sizes(spec: dict[str, Any], data: object) -> dict[str, Any]:
-    """A model's spec with the sizes that the data gave to it and to its net."""
+    """A model's spec with the sizes that the data gave to it and to its net, and with nothing to download."""
     spec = copy.deepcopy(spec)
     for part in (spec, spec.get("init_args", {}).get("net")):
         if _is_spec(part):
+            if (part.get("init_args") or {}).get("pretrained") is True:
+                part["init_args"]["pretrained"] = False
             for size in SIZES:
                 if size in parameters_of(import_class(part["class_path"])) and hasattr(data, size):
                     part.setdefault("init_args", {})[size] = getattr(data, size)

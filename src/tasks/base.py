@@ -1,4 +1,5 @@
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,9 +10,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torchmetrics import Metric
 
-from src.errors import require
+from src.data import DataModule
+from src.errors import InputError, require
 from src.recipe import Recipe, initialize, make_optimizer, make_scheduler
 from src.tasks.losses import MeanLoss, TrainingLosses
+from src.tasks.prediction import Request, to_csv
 
 
 class Task(LightningModule):
@@ -21,6 +24,8 @@ class Task(LightningModule):
         net: The model.
         recipe: Optimiser, schedule and clipping.
     """
+
+    output_meaning = "the output of the net"  # for the description of an exported model
 
     def __init__(self, net: nn.Module, recipe: Recipe = Recipe()) -> None:
         super().__init__()
@@ -64,14 +69,19 @@ class Task(LightningModule):
         self._losses.log(self)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        optimizer = make_optimizer(self, self.recipe)
+        optimizer = self.build_optimizer()
         scheduler = self.scheduler_for(optimizer)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
-    def scheduler_for(self, optimizer: Optimizer) -> LRScheduler:
+    def build_optimizer(self) -> Optimizer:
+        return make_optimizer(self, self.recipe)
+
+    def scheduler_for(self, optimizer: Optimizer, optimizers: int = 1) -> LRScheduler:
         """The recipe's schedule, stretched over the length of this run."""
         self.trainer.fit_loop.setup_data()  # with only max_steps, Lightning has not yet counted the batches
         updates = self.trainer.estimated_stepping_batches
+        if self.trainer.max_steps > 0:  # which counts the updates of all optimisers
+            updates = min(updates, math.ceil(self.trainer.max_steps / optimizers))
         per_epoch = self.trainer.num_training_batches / self.trainer.accumulate_grad_batches
         if not 0 <= updates < math.inf:
             require(
@@ -147,3 +157,28 @@ class Task(LightningModule):
         return {
             name: metric.to(self.device) for name, metric in {"loss": MeanLoss(), **self.metrics()}.items()
         }
+
+    # Use
+
+    def predict_file(self, request: Request) -> bytes:
+        """What `predict` writes: a CSV with a row for each input."""
+        if request.input is None or not isinstance(request.data, DataModule):
+            raise InputError(
+                "Give the files to predict on with --input. The run's data must be a DataModule."
+            )
+        inputs = request.data.read_inputs(request.input)
+        with torch.inference_mode():
+            outputs = torch.cat([self(batch.to(self.device)).cpu() for batch in inputs.batches])
+        columns = self.prediction_columns(outputs, request.data.preprocessing)
+        return to_csv(
+            {name: values for name, values in inputs.names.items() if name not in columns} | columns
+        )
+
+    def prediction_columns(self, outputs: Tensor, preprocessing: dict[str, Any]) -> dict[str, list[Any]]:
+        columns = outputs.reshape(len(outputs), -1).T.numpy()
+        names = ["prediction"] if len(columns) == 1 else [f"prediction_{i}" for i in range(len(columns))]
+        return dict(zip(names, map(list, columns), strict=True))
+
+    def example_inputs(self, count: int, shape: Sequence[int]) -> Tensor:
+        """Inputs to trace and verify an export with. `shape` is that of one of the data's."""
+        return torch.randn(count, *shape)

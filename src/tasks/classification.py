@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torchmetrics import Metric
@@ -18,12 +20,17 @@ class Classification(Task):
         label_smoothing: The share of each label's weight that is spread over all classes.
     """
 
+    output_meaning = "a logit for each of `classes`; their softmax gives the probabilities"
+
     def __init__(
         self, net: nn.Module, num_classes: int, recipe: Recipe = Recipe(), label_smoothing: float = 0.0
     ) -> None:
         super().__init__(net, recipe)
         require(
             0 <= label_smoothing < 1, f"label_smoothing must be from 0 to below 1, not {label_smoothing}."
+        )
+        require(
+            num_classes > 1, "The data has one class only. Give each class a folder, or a label of its own."
         )
         self.num_classes = num_classes
         self.label_smoothing = label_smoothing
@@ -37,3 +44,9 @@ class Classification(Task):
             "accuracy": MulticlassAccuracy(self.num_classes, average="micro", validate_args=False),
             "f1": MulticlassF1Score(self.num_classes, average="macro", validate_args=False),
         }
+
+    def prediction_columns(self, outputs: Tensor, preprocessing: dict[str, Any]) -> dict[str, list[Any]]:
+        classes = preprocessing.get("classes") or range(self.num_classes)
+        shares = zip(classes, outputs.softmax(dim=1).T.numpy(), strict=True)
+        labels = [classes[index] for index in outputs.argmax(dim=1).tolist()]
+        return {"prediction": labels} | {f"probability_{label}": list(column) for label, column in shares}

@@ -73,16 +73,14 @@ def check_labels(traces: list[Trace], samples: list[Sample], report: Report) -> 
     low, high = int(labels.min()), int(labels.max())
     missing = sorted(set(range(classes)) - set(labels.unique().tolist()))
     is_complete = samples[0].share == 1 and len(labels) >= 10 * (classes - len(missing))
-    is_large = (
-        len(labels) >= 100 * (classes if 2 * high >= classes else high + 1)
-        and "unshuffled-data" not in report.reported
-    )
+    is_mixed = high > low and "unshuffled-data" not in report.reported
+    is_large = len(labels) >= 100 * (classes if 2 * high >= classes else high + 1) and is_mixed
     if low < 0 or high >= classes:
         fix = "give the model one output a class, and number the labels from 0."
         if (low, high) == (1, classes):
             fix = "subtract 1 from the labels."
         message = f"The labels run from {low} to {high}, but the loss takes only 0 to {classes - 1}."
-        report.add("label-range", None, message, fix)
+        report.add("label-range", None, message, fix, "loss")
     elif missing and is_per_sample and (is_complete or is_large):
         message = (
             f"The model has {classes} outputs, but none of {len(labels):,} labels is "

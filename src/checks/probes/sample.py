@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader, SequentialSampler
 
 from ..rules.shuffling import labels_in
 from ..tensors import is_finite, tensors_in
@@ -87,3 +88,14 @@ def targets_in(batch: Any) -> Tensor | None:
 def digests_of(inputs: Tensor) -> list[int]:
     rows = torch.atleast_1d(inputs).detach().cpu().contiguous()
     return [hash(row.tobytes()) for row in rows.reshape(len(rows), -1).view(torch.uint8).numpy()]
+
+
+def labels_throughout(loader: object, count: int = 200) -> Tensor:
+    """Labels from all along an unshuffled loader, whose start may hold one class only."""
+    if not (
+        isinstance(loader, DataLoader) and isinstance(loader.sampler, SequentialSampler) and loader.batch_size
+    ):
+        return torch.zeros(1)
+    size = len(loader.sampler)
+    labels = labels_in(loader.collate_fn([loader.dataset[i] for i in range(0, size, max(1, size // count))]))
+    return torch.zeros(1) if labels is None else labels

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -65,6 +65,12 @@ class Trace:
     loss: Tensor | None = None
     mask_drawn_in: nn.Module | None = None
 
+    def without_graph(self) -> "Trace":
+        """Keeps only what the checks of inputs and labels read."""
+        first = [call for call in self.calls if call.layer._parameters and call.inputs is not None][:1]
+        calls = [LayerCall(c.layer, (c.inputs.detach(),), {}, c.output.detach(), False) for c in first]  # type: ignore[union-attr]
+        return replace(self, calls=calls, prediction=None, target=None, loss=None)
+
     @property
     def model_output(self) -> Tensor | None:
         return next((call.output for call in reversed(self.calls) if call.is_outermost), None)
@@ -82,6 +88,8 @@ def trace_step(model: nn.Module, step: Step, batch: Any, with_layers: bool = Tru
             if layer is not model and not isinstance(layer, torch.jit.ScriptModule):
                 stack.enter_context(layer.register_forward_pre_hook(Hook(recorder.enter)))
                 stack.enter_context(layer.register_forward_hook(Hook(recorder.leave), with_kwargs=True))
+        for parameter in model.parameters():  # a step that is cut short may have toggled them
+            stack.callback(parameter.requires_grad_, parameter.requires_grad)
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         try:
             with recorder:

@@ -29,7 +29,10 @@ class ClippingOrder(Rule):
         if math.isinf(clip.limit):  # it only measures
             return
         optimizers = self.run.optimizers
-        if len(optimizers) > 1:
+        # Usually it is the one optimiser's own parameters, which shows in the first of them.
+        if len(optimizers) > 1 or not any(
+            p is optimizers[0].param_groups[0]["params"][0] for p in clip.parameters[:1]
+        ):
             clipped = set(map(id, clip.parameters))
             optimizers = [each for each in optimizers if not clipped.isdisjoint(map(id, parameters_of(each)))]
         is_idle = True

@@ -53,6 +53,10 @@ class NoGradient(Rule):
             [layer for layer in self._waiting if layer in self._called and self._silent[layer] >= _PATIENCE]
         )
 
+    @property
+    def is_undecided(self) -> bool:
+        return any(self._silent[layer] for layer in self._waiting)
+
     def finish(self) -> None:
         def is_settled(layer: nn.Module) -> bool:
             if layer in self._called:

@@ -10,7 +10,10 @@ _ELEMENTWISE = {
 
 
 class LossInputs(Rule):
+    is_opaque = False
+
     def inspect_backward(self, backward: Backward) -> None:
+        self.is_opaque |= any(graph.operation(node) == "CompiledFunction" for node in backward.nodes)
         self._check_logits(backward)
         self._check_shapes(backward)
 

@@ -146,29 +146,29 @@ class TrainingMode(Rule):
 class EvaluationMode(Rule):
     """Checks the first batches of each evaluation."""
 
-    def __init__(self, run: Observer, report: Report) -> None:
+    def __init__(self, run: Observer, report: Report, is_random: bool = False) -> None:
         super().__init__(run, report)
         self._checked_at: tuple[int, int] = (-1, 0)  # backward passes so far, and batches checked since
         self._random_state: TorchRandomState | None = None
-        self._is_random = False
+        self.is_random = is_random
         self._trace: DropoutTrace | None = None
         self._hooks = ExitStack()
 
     def before_evaluation(self, part: nn.Module) -> None:
         checked = self._checked_at[1] if self._checked_at[0] == self.run.backwards else 0
-        if checked > self._is_random or not self.report.wants("train-mode-evaluation"):
+        if checked > self.is_random or not self.report.wants("train-mode-evaluation"):
             return
         self._checked_at = self.run.backwards, checked + 1
         self.run.inspect()
         self._random_state = TorchRandomState(device_of(self.run.model))
-        if self._is_random or is_harmless_for(part):
+        if self.is_random or is_harmless_for(part):
             self._trace = self._hooks.enter_context(DropoutTrace())
 
     def after_evaluation(self, part: nn.Module) -> None:
         if self._random_state is None:
             return
         self._hooks.close()
-        self._is_random, self._random_state = self._random_state.has_advanced(), None
+        self.is_random, self._random_state = self._random_state.has_advanced(), None
         trace, self._trace = self._trace, None
         if layers := in_train_mode(self.run, part):
             flag_train_mode(self, layers)

@@ -103,7 +103,8 @@ class NonFinite(Rule):
     def _copy_buffers(self) -> None:
         if self.run.is_inspecting:
             # Masks and position tables can be large, and are constant.
-            self._buffers = [b for b in self.run.model.buffers() if b.ndim <= 1 or self.max_skips]
+            buffers = (b for b in self.run.model.buffers() if not torch.nn.parameter.is_lazy(b))
+            self._buffers = [b for b in buffers if b.ndim <= 1 or self.max_skips]
             self._clean_buffers = [buffer.clone() for buffer in self._buffers]
         elif self._buffers:
             torch._foreach_copy_(self._clean_buffers, self._buffers)
@@ -119,9 +120,12 @@ class NonFinite(Rule):
     def explain_loss(
         self, value: float, passes: list[Pass], loss: Tensor | None, split: str = "training"
     ) -> None:
-        if self._blame_data(passes, split) or self._blame_target(loss):
-            return
         origin = self._locate("non-finite-loss", forward_origin, passes)
+        # A mask of -inf, or targets that the loss leaves out, are not at fault.
+        if (origin is None or origin.is_data) and (
+            self._blame_data(passes, split, origin) or self._blame_target(loss)
+        ):
+            return
         if origin is None and loss is not None:  # the model's output is finite, so it lies in the loss
             if self._blame_residual(loss):
                 return
@@ -143,12 +147,15 @@ class NonFinite(Rule):
         self._stop("non-finite-loss", f"The {split} loss is {value}.{born} {cause}", fix, origin, passes)
 
     def _explain_gradient(self, update: Update, loss: Tensor | None) -> None:
-        if self._blame_data(self._passes, "training"):
-            return
         bad = _non_finite(update)
         origin = self._locate("non-finite-gradient", backward_origin, self._passes)
         if origin is None and loss is not None and bad:
             origin = _steep_operation(loss)
+        is_steep = origin is not None and origin.operation.title().startswith(
+            (*_STEEP_AT_ZERO, "Pow", "Linalg")
+        )
+        if not is_steep and self._blame_data(self._passes, "training"):
+            return
         if origin is not None:
             detail = f"The first non-finite value came from the derivative of {origin}."
         elif bad:
@@ -159,18 +166,15 @@ class NonFinite(Rule):
             "keep the operation away from where its derivative is infinite, as with sqrt(x + 1e-12). "
             "With torch.where, make the unused branch finite too."
         )
-        is_steep = origin is not None and origin.operation.title().startswith(
-            (*_STEEP_AT_ZERO, "Pow", "Linalg")
-        )
         if not bad or (self._healthy_updates and not is_steep):
             fix = "divide the learning rate by 10."
         message = f"The loss is finite but the gradient norm is {update.norm}. {detail}"
         self._stop("non-finite-gradient", message, fix, origin, self._passes)
 
-    def _blame_data(self, passes: list[Pass], split: str) -> bool:
+    def _blame_data(self, passes: list[Pass], split: str, origin: Origin | None = None) -> bool:
         for forward in passes:
             for path, tensor in tensors_in(forward.batch):
-                if not is_finite(tensor):
+                if not is_finite(tensor) and (origin is None or origin.operation == path):
                     self._flag_data(path, tensor, f"{split} batch {forward.index}", [forward])
                     return True
         return False

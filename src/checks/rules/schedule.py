@@ -99,9 +99,14 @@ class Scheduling(Rule):
     def _check_never(self, track: _Track, has_ended: bool) -> None:
         if self.run.plan.scheduler_periods.get(track.scheduler, 0) > 1 or self._is_resumed:
             return  # Lightning will get to it
-        epochs = (self.run.epochs_done or 0) / len(self.run.optimizers)
+        others = [each for each in self._tracks if each.scheduler.optimizer is track.scheduler.optimizer]
+        if any(each.steps for each in others):
+            return  # it may be waiting for its turn, as the schedule of weight averaging does
+        epochs = self.run.epochs_done or 0
         is_per_update = isinstance(track.scheduler, CyclicLR | OneCycleLR)
-        is_certain = epochs > 2 or (has_ended and (epochs >= 2 or is_per_update))
+        is_certain = (epochs > 2 and self.run.epochs_begun > 2) or (
+            has_ended and (epochs >= 2 or is_per_update)
+        )
         if track.updates >= 3 and (is_certain or (has_ended and track.updates >= _FEW_UPDATES)):
             self.flag(
                 "scheduler-order",

@@ -39,8 +39,7 @@ def diagnose(
     """
     report = Report(ignore, severity)
     result = examine(module, Data(train_loader, val_loader, test_loader), report)
-    if result.crash is not None and not report.findings:
-        raise result.crash
+    result.raise_unexplained_crash()
     return report.findings
 
 
@@ -59,6 +58,8 @@ def main(args: list[str]) -> int:
     model = doctor.model.to(trainer.strategy.root_device)
     result = examine(model, _data_of(doctor.datamodule), report, precision=trainer.precision, **options)
 
+    for note in getattr(doctor.datamodule, "notes", []):
+        console.print(note)
     _show_layers(result)
     _show_figures(result, getattr(doctor.datamodule, "preprocessing", {}).get("classes"))
     table = new_table("Check", "Result", "", numbers_from=3)
@@ -70,8 +71,7 @@ def main(args: list[str]) -> int:
         console.print(f"{finding}\n")
     if any(finding.severity == "error" for finding in report.findings):
         return 3
-    if result.crash is not None and not report.findings:
-        raise result.crash
+    result.raise_unexplained_crash()
     console.print("No findings." if not report.findings else "No errors.")
     return 0
 

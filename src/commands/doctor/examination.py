@@ -19,7 +19,7 @@ from src.callbacks import LearningGuard, NaNGuard, StepOrderGuard
 from src.checks.findings import Report
 from src.checks.probes import augmentation, leaks
 from src.checks.probes.checklist import Checklist, NotApplicable
-from src.checks.probes.sample import Sample, length_of
+from src.checks.probes.sample import Sample, labels_throughout, length_of
 from src.checks.randomness import preserved_randomness
 from src.checks.rules.shuffling import check_order
 from src.checks.tensors import device_of, tensors_in
@@ -60,7 +60,9 @@ def examine(module: LightningModule, data: Data, report: Report, **trainer_optio
         samples = {"training": Sample.read(data.train)}
         require(samples["training"].batches, "The training loader gives no batches.")
         samples |= {
-            name: Sample.read(each) for name, each in (("validation", data.val), ("test", data.test)) if each
+            name: Sample.read(each)
+            for name, each in (("validation", data.val), ("test", data.test))
+            if each is not None
         }
         result = Examination(Checklist(report), samples["training"])
         _probe_data(result.checklist, data, samples)
@@ -106,7 +108,10 @@ def _probe_data(checklist: Checklist, data: Data, samples: dict[str, Sample]) ->
     def order() -> str:
         if train.labels is None:
             raise NotApplicable("the targets are not classes")
-        if not check_order(train.labels, report, None):
+        if not (
+            check_order(train.labels, report, None)
+            or check_order(labels_throughout(data.train), report, None)
+        ):
             raise NotApplicable("too few samples of a second class to tell")
         return ""
 
@@ -161,7 +166,12 @@ def _undisturbed(module: LightningModule, data: Data) -> Iterator[None]:
                 if owner is not None and isinstance(getattr(owner, "epoch", None), int):
                     stack.callback(setattr, owner, "epoch", owner.epoch)  # type: ignore[union-attr]
         # A Trainer sets these for the whole process.
-        stack.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+        only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
+        stack.callback(
+            torch.use_deterministic_algorithms,
+            torch.are_deterministic_algorithms_enabled(),
+            warn_only=only_warns,
+        )
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         yield

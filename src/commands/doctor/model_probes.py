@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from contextlib import closing
+from functools import cache
 from typing import Any
 
 import torch
@@ -35,7 +36,11 @@ class ModelProbes:
         self._validation = self._step(self._module.validation_step) if validates else self._training
 
     def _step(self, method: Callable[..., Any]) -> Step:
-        return lambda batch: call_step(method, batch)
+        def step(batch: Any) -> Any:
+            self._module._param_requires_grad_state = {}  # left by a toggle that was never undone
+            return call_step(method, batch)
+
+        return step
 
     def _placed(self, batch: Any) -> Any:
         """As Lightning would hand it to the step."""
@@ -54,23 +59,22 @@ class ModelProbes:
         module.load_state_dict(weights)
         module.eval()
 
-        def traces(split: str, step: Step) -> list[Trace]:
+        @cache
+        def traces(split: str) -> list[Trace]:
+            step = self._training if split == "training" else self._validation
             chosen = self._samples[split].spread(4) if split in self._samples else []
-            with torch.set_grad_enabled(not module.automatic_optimization):
-                return [trace_step(module, step, self._placed(batch)) for batch in chosen]
+            return [trace_step(module, step, self._placed(batch)).without_graph() for batch in chosen]
 
-        training = traces("training", self._training)
+        samples = list(self._samples.values())
         checklist.run("non-finite-data", self._check_data)
+        checklist.run("label-range", lambda: inputs.check_labels(traces("training"), samples, report))
         checklist.run(
-            "label-range", lambda: inputs.check_labels(training, list(self._samples.values()), report)
+            "input-scale", lambda: inputs.check_scale(traces("training"), traces("validation"), report)
         )
-        checklist.run(
-            "input-scale",
-            lambda: inputs.check_scale(training, traces("validation", self._validation), report),
+        has_impossible_labels = first.has_impossible_labels or any(
+            finding.code == "label-range" and finding.where == "loss" for finding in report.findings
         )
-        if "non-finite-data" in report.reported or any(
-            trace.has_impossible_labels for trace in (first, *training)
-        ):
+        if "non-finite-data" in report.reported or has_impossible_labels:
             return False
 
         # Its finding comes last, so that any cause found meanwhile takes its place.
@@ -118,7 +122,7 @@ class ModelProbes:
         if self._validation is self._training and not module.automatic_optimization:
             raise NotApplicable("there is no validation step")
         mode = EvaluationMode(Observer(module, self._trainer.optimizers, is_training=False), self._report)
-        with closing(mode), torch.no_grad():
+        with closing(mode), torch.set_grad_enabled(self._validation is self._training):
             for _ in range(2):  # some models are traced only once they have been seen to draw random numbers
                 mode.before_evaluation(module)
                 self._validation(self._placed(sample.batches[0]))

@@ -19,3 +19,11 @@ class Examination:
     step_seconds: list[float] = field(default_factory=list)
     crash: Exception | None = None
     layer_names: dict[torch.nn.Module, str] = field(default_factory=dict)
+
+    def raise_unexplained_crash(self) -> None:
+        """An error or a wrong label can make the user's code raise. Other findings cannot."""
+        findings = self.checklist.report.findings
+        if self.crash and not any(
+            each.severity == "error" or each.code == "label-range" for each in findings
+        ):
+            raise self.crash

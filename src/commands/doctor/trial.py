@@ -14,7 +14,8 @@ from src.checks.findings import Report
 from src.checks.observer import Observer
 from src.checks.probes.checklist import summarize
 from src.checks.probes.sample import Sample
-from src.checks.rules.gradient_flow import VanishingGradient
+from src.checks.rules.gradient_flow import NoGradient, VanishingGradient
+from src.checks.rules.loss_inputs import LossInputs
 from src.checks.rules.units import DeadUnits
 from src.commands.doctor.model_probes import ModelProbes
 from src.commands.doctor.result import Examination
@@ -47,6 +48,7 @@ class Trial(Guard):
             can_train = ModelProbes(trainer, self._result, self._samples, self.validates(pl_module)).run()
         pl_module.load_state_dict(weights)
         pl_module.zero_grad()
+        pl_module._param_requires_grad_state = {}
         for layer, mode in modes.items():
             layer.training = mode
         if not can_train:
@@ -88,8 +90,16 @@ class Trial(Guard):
         reasons["vanishing-gradient"] = (
             None if getattr(vanishing, "layers_compared", 0) > 3 else "under four layers"
         )
+        doubts = {}
+        if getattr(rules.get(NoGradient), "is_undecided", False):
+            doubts["no-gradient"] = "some layers got none, but too few updates ran to tell"
+        if getattr(rules.get(LossInputs), "is_opaque", False):
+            hidden = ("softmax-before-loss", "shape-broadcast", "dead-units")
+            doubts |= dict.fromkeys(hidden, "compiled code hides its graph")
         for code, reason in reasons.items():
-            if not self._is_complete:
+            if code in doubts:
+                self._checklist.skip(code, "not checked", doubts[code])
+            elif not self._is_complete:
                 crash = self._result.crash
                 self._checklist.skip(
                     code, "not checked", summarize(crash) if crash else "training could not go on"

@@ -1,0 +1,19 @@
+# A small transformer that writes like your text: --data.path FILE
+model:
+  class_path: src.tasks.language_model.LanguageModel
+  init_args:
+    net:
+      class_path: src.nets.transformer.Transformer
+      init_args:
+        dropout: 0  # the run sees most of the text only once
+    recipe:
+      preset: transformer
+      lr: 3e-3  # the preset's rate is for models a thousand times larger
+data:
+  class_path: src.data.text.Text
+  init_args:
+    batch_size: 16
+trainer:
+  max_steps: 1000
+  val_check_interval: 250
+  check_val_every_n_epoch: null

@@ -1,0 +1,11 @@
+# Predicts a class from a table: --data.path FILE --data.target COLUMN
+model:
+  class_path: src.tasks.tables.TableClassification
+  init_args:
+    net: src.nets.table_net.TableNet
+    recipe:
+      lr: 5e-3
+data:
+  class_path: src.data.table.Table
+trainer:
+  max_epochs: 25

@@ -1,0 +1,36 @@
+import json
+from pathlib import Path
+from typing import Literal
+
+from src.callbacks.progress import console
+from src.commands.saved_run import SavedRunParser
+from src.errors import InputError
+from src.runs.exporting import export
+from src.runs.folder import write_output
+from src.tasks import Task
+
+
+def main(args: list[str]) -> int:
+    parser = SavedRunParser(
+        "export", "Writes a model that runs without this project, and FILE.json to describe it."
+    )
+    parser.add_argument(
+        "--format", type=Literal["pt2", "onnx"] | None, help="Unless set, that of the file's name."
+    )
+    parser.add_argument("--output", type=str, required=True, help="The file to write.")
+    options, saved = parser.parse_run(args)
+    output, task = Path(options.output).expanduser(), saved.model()
+    if not isinstance(task, Task):
+        raise InputError(
+            f"{type(task).__name__} is not a Task. Open it with src.runs.load, and use torch.export."
+        )
+    kind = options.format or ("onnx" if output.suffix.lower() == ".onnx" else "pt2")
+    content, description = export(task, saved.blueprint["input_shape"], kind)
+    description["preprocessing"] = getattr(saved.data(), "preprocessing", {})
+
+    sidecar = output.with_name(f"{output.name}.json")
+    write_output(output, content)
+    write_output(sidecar, json.dumps(description, indent=2, ensure_ascii=False).encode() + b"\n")
+    console.print(f"Wrote {output}, and its preprocessing in {sidecar}")
+    console.print(f"Its outputs are within {description['largest_difference']:.1e} of the run's.")
+    return 0

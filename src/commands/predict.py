@@ -1,0 +1,39 @@
+from pathlib import Path
+
+from src.callbacks.progress import console
+from src.commands.saved_run import SavedRunParser
+from src.commands.trainer import device_type_for
+from src.errors import InputError, require
+from src.runs.folder import write_output
+from src.tasks import Task
+from src.tasks.prediction import Request
+
+
+def main(args: list[str]) -> int:
+    parser = SavedRunParser("predict", "Applies a run's preprocessing and its best checkpoint to raw files.")
+    parser.add_argument(
+        "--input", type=str | None, help="A table, an image, a folder of images, or a prompt file."
+    )
+    parser.add_argument(
+        "--output", type=str, required=True, help="A CSV; text for a language model; a PNG for a GAN."
+    )
+    parser.add_argument("--length", type=int, default=500, help="For a language model: the tokens to add.")
+    parser.add_argument(
+        "--temperature", type=float, default=0.8, help="For a language model: 0 is the safest."
+    )
+    parser.add_argument("--seed_everything", type=int, default=0, help="For a language model or a GAN.")
+    options, saved = parser.parse_run(args)
+    source, output = options.input and Path(options.input).expanduser(), Path(options.output).expanduser()
+    require(not source or source.exists(), f"There is no file or folder {source}.")
+    require(not (source and output.exists() and output.samefile(source)), "--output would overwrite --input.")
+    require(options.length >= 0 and options.temperature >= 0, "--length and --temperature must be 0 or more.")
+
+    task, data = saved.model(), saved.data(**options.data)
+    if not isinstance(task, Task):
+        raise InputError(f"{type(task).__name__} is not a Task, so it cannot read files. Use src.runs.load.")
+    request = Request(data, source or None, options.length, options.temperature, options.seed_everything)
+    write_output(output, task.to(device_type_for("auto")).predict_file(request))
+    for note in getattr(data, "notes", []):
+        console.print(note)
+    console.print(f"Wrote {output}")
+    return 0

@@ -1,0 +1,84 @@
+import math
+from pathlib import Path
+from typing import Any, Literal
+
+from torch.utils.data import DataLoader, TensorDataset
+
+from src.data.base import DataModule, Inputs, Splits
+from src.errors import require
+
+_Names = list[str | int | float] | str | int | float  # a column can be called 2020
+_FEWEST_BATCHES = 40
+
+
+class Table(DataModule):
+    """A CSV, TSV, Parquet or Excel file with a header.
+
+    Args:
+        path: The file.
+        target: The column to predict.
+        regression: Whether the target is a number, not a class.
+        drop: Columns to leave out: id, or [id,2020].
+        group: A column whose rows must stay in one split, such as a patient. It is not a feature.
+        time: A column of dates or numbers. The latest rows are held out. It is not a feature.
+        kinds: Overrides how columns are understood, as in {zip: category}.
+        missing: More texts that mean a missing value, as in [unknown,-999].
+        decimal: The decimal mark, if the file leaves it open.
+        day_first: Whether 01/02/2024 is in February, if the file leaves it open.
+        sheet: The sheet of a workbook that has several tables.
+        val_share: The share of the rows held out for validation.
+        test_share: The share of the rows held out for the test.
+        split_seed: Decides which rows are held out. The seed of the run does not.
+    """
+
+    def __init__(
+        self,
+        path: str | None = None,
+        target: str | int | None = None,
+        regression: bool = False,
+        drop: _Names | None = None,
+        group: str | int | None = None,
+        time: str | int | None = None,
+        kinds: dict[str, Literal["number", "boolean", "date", "category"]] | None = None,
+        missing: _Names | None = None,
+        decimal: Literal[".", ","] | None = None,
+        day_first: bool | None = None,
+        sheet: str | int | None = None,
+        val_share: float = 0.1,
+        test_share: float = 0.2,
+        split_seed: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        require(group is None or time is None, "Split by --data.group or by --data.time, not by both.")
+        self.path, self.regression, self.kinds = path, regression, kinds or {}
+        self.target, self.group, self.time, self.sheet = (
+            None if name is None else str(name) for name in (target, group, time, sheet)
+        )
+        self.drop, self.missing = _as_texts(drop), _as_texts(missing)
+        self.decimal, self.day_first = decimal, day_first
+        self.val_share, self.test_share, self.split_seed = val_share, test_share, split_seed
+
+    def load_splits(self) -> Splits:
+        from src.data.tables import dataset  # pandas is slow to import
+
+        require(self.path, "Give the table: --data.path FILE.")
+        require(self.target, "Name the column to predict: --data.target NAME.")
+        return dataset.load_splits(self, Path(str(self.path)).expanduser(), str(self.target))
+
+    def read_inputs(self, path: Path) -> Inputs:
+        from src.data.tables import dataset
+
+        return dataset.read_inputs(self, path)
+
+    def train_dataloader(self) -> DataLoader:
+        """An epoch passes over a small table several times, so that one number of epochs suits any size."""
+        train = self.splits.train
+        assert isinstance(train, TensorDataset)
+        passes = math.ceil(_FEWEST_BATCHES * self.batch_size / len(train))
+        rows = [tensor.repeat_interleave(passes, dim=0) if passes > 1 else tensor for tensor in train.tensors]
+        return self._loader(TensorDataset(*rows), self.batch_size, augment=self.augment)
+
+
+def _as_texts(names: _Names | None) -> list[str]:
+    return [] if names is None else [str(name) for name in (names if isinstance(names, list) else [names])]

@@ -1,0 +1,1 @@
+"""The user's table: `reading` finds its cells, `values` parses them, `columns` turns them into features."""

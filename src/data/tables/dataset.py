@@ -1,0 +1,209 @@
+"""From the cells of a table to tensors."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+from torch.utils.data import TensorDataset
+
+from src.data.base import Inputs, Splits
+from src.data.splitting import split_groups, split_in_order, split_indices
+from src.data.tables import columns
+from src.data.tables.reading import name_key, read_cells
+from src.data.tables.values import Values
+from src.errors import require
+
+if TYPE_CHECKING:
+    from src.data.table import Table
+
+_MOST_CLASSES = 1000
+_MOST_FEATURE_VALUES = 1_000_000_000
+_FEWEST_ROWS = 10
+_KINDS = get_args(columns.Kind)
+
+
+def load_splits(table: "Table", path: Path, target: str) -> Splits:
+    """Fills `table.preprocessing` unless a checkpoint has, and says in `table.notes` what it understood."""
+    values = _read(table, path, [target])
+    cells, learned = values.cells, table.preprocessing
+    target = cells.find(target, "the target")
+    roles = {cells.find(name, f"given as --data.{flag}"): role for name, flag, role in _named_columns(table)}
+    require(
+        target not in roles, f"The target {target!r} cannot also be left out, or be the group or the time."
+    )
+    kinds: dict[str, str] = {
+        cells.find(name, "given in --data.kinds"): kind for name, kind in table.kinds.items()
+    }
+
+    targets = _numbers(values, target) if table.regression else _class_indices(values, target, learned)
+    has_target = ~np.isnan(targets)
+    require(
+        has_target.sum() >= _FEWEST_ROWS,
+        f"{path} has {has_target.sum()} rows with a {target!r}. It needs {_FEWEST_ROWS}.",
+    )
+    if not has_target.all():
+        first = cells.frame.index[~has_target][0]
+        table.notes.append(f"Rows without a target, left out: {(~has_target).sum():,}, first row {first}.")
+    learned["rows_without_target"] = int((~has_target).sum())
+
+    if "columns" in learned:
+        kinds = {
+            cells.find(c["name"], "which the model was trained with"): c["kind"] for c in learned["columns"]
+        }
+    else:
+        others = sorted((name for name in cells.frame if name != target), key=name_key)
+        kinds = {name: kinds.get(name) or roles.get(name) or columns.kind_of(values, name) for name in others}
+    parsed = pd.DataFrame(
+        {name: columns.parse(values, name, kind) for name, kind in kinds.items() if kind in _KINDS}
+    )
+
+    # In the order of their content, so that the order of the file changes nothing.
+    content = pd.util.hash_pandas_object(parsed.assign(**{target: targets}), index=False).to_numpy()
+    rows = np.flatnonzero(has_target)
+    rows = rows[np.argsort(content[rows], kind="stable")]
+    labels = torch.tensor(targets[rows], dtype=torch.float32 if table.regression else torch.long)
+    parts = [rows[part.numpy()] for part in _split(table, values, rows, labels)]
+
+    if "columns" not in learned:
+        found = {name: columns.learn(name, kinds[name], parsed[name].iloc[parts[0]]) for name in parsed}
+        kinds |= {name: "constant" for name, column in found.items() if column is None}
+        learned |= {
+            "target": target,
+            "columns": [column for column in found.values() if column],
+            "day_first": values.day_first,
+        }
+        learned |= {"identifiers": [name for name, kind in kinds.items() if kind == "an identifier"]}
+        learned["encoding"] = columns.ENCODING
+        table.notes += _describe(kinds, parsed)
+        require(
+            learned["columns"], f"{path} has no column to learn from. " + " ".join(_describe(kinds, parsed))
+        )
+        if table.regression:
+            training = targets[parts[0]]
+            require(np.ptp(training) > 0, f"{path}: the target {target!r} is always {training[0]:g}.")
+            learned["target_scale"] = [float(training.mean()), float(training.std())]
+    features, learned["features"] = _features(values, parsed, learned["columns"])
+    all_targets = torch.tensor(np.nan_to_num(targets), dtype=labels.dtype)
+    train, test, val = (
+        TensorDataset(features[part], all_targets[part]) if len(part) else None for part in parts
+    )
+    assert train is not None
+    return Splits(train, val, test, learned.get("classes"))
+
+
+def read_inputs(table: "Table", path: Path) -> Inputs:
+    learned = table.preprocessing
+    values = _read(table, path, [column["name"] for column in learned["columns"]])
+    cells = values.cells
+    kinds = {cells.find(c["name"], "which the model was trained with"): c["kind"] for c in learned["columns"]}
+    parsed = pd.DataFrame({name: columns.parse(values, name, kind) for name, kind in kinds.items()})
+    for column, name in zip(learned["columns"], kinds, strict=True):
+        unseen = parsed[name].dropna().loc[lambda keys, c=column: ~keys.isin(c.get("categories", keys))]
+        if len(unseen):
+            table.notes.append(
+                f"Rare or new categories in {name!r}, such as {unseen.iloc[0]!r}: {len(unseen):,} rows."
+            )
+    identifiers = set(map(name_key, learned["identifiers"]))
+    names = {"row": cells.frame.index.tolist()}
+    names |= {name: cells.frame[name].tolist() for name in cells.frame if name_key(name) in identifiers}
+    return Inputs(_features(values, parsed, learned["columns"])[0].split(table.eval_batch_size), names)
+
+
+def _read(table: "Table", path: Path, expected: list[str]) -> Values:
+    cells = read_cells(path, expected, table.sheet)
+    table.notes += cells.notes
+    day_first = table.preprocessing.get("day_first") if table.day_first is None else table.day_first
+    return Values(cells, table.decimal, day_first, table.missing)
+
+
+def _named_columns(table: "Table") -> Iterator[tuple[str, str, str]]:
+    yield from ((name, "drop", "dropped") for name in table.drop)
+    if table.group is not None:
+        yield table.group, "group", "the group"
+    if table.time is not None:
+        yield table.time, "time", "the time"
+
+
+def _numbers(values: Values, target: str) -> np.ndarray:
+    remedy = "A regression target must be numeric. For classes, use configs/table.yaml."
+    return values.require_parsed(target, values.numbers(target), "a number", remedy)
+
+
+def _class_indices(values: Values, target: str, learned: dict[str, Any]) -> np.ndarray:
+    keys, place = values.keys(target), f"{values.cells.path}: the target {target!r}"
+    if "classes" not in learned:
+        count, rows = keys.nunique(), keys.count()
+        require(
+            count > 1,
+            f"{place} has {f'one class only, {keys.dropna().iloc[0]!r}' if count else 'no values'}.",
+        )
+        require(
+            count <= min(_MOST_CLASSES, max(2, rows / 2)),
+            f"{place} has {count:,} classes in {rows:,} rows. The limit is {_MOST_CLASSES:,}, and half the "
+            "rows. To predict a number, use configs/table_regression.yaml.",
+        )
+        spellings = (
+            values.texts(target).value_counts().sort_index().sort_values(ascending=False, kind="stable").index
+        )
+        labels = pd.Series(spellings[~spellings.str.lower().duplicated()])
+        as_numbers = pd.to_numeric(labels, errors="coerce")
+        learned["classes"] = labels[
+            (labels.str.lower() if as_numbers.hasnans else as_numbers).argsort()
+        ].tolist()
+    lowered = pd.Series(learned["classes"], dtype=str).str.lower()
+    indices = keys.map(dict(zip(lowered, range(len(lowered)), strict=True))).to_numpy(float, na_value=np.nan)
+    return values.require_parsed(target, indices, "a class of this run", "Train a new run on this file.")
+
+
+def _split(table: "Table", values: Values, rows: np.ndarray, labels: Tensor) -> list[Tensor]:
+    shares = [table.test_share, table.val_share]
+    if table.group is not None:
+        groups = values.keys(values.cells.find(table.group, "")).iloc[rows]
+        codes = pd.factorize(groups, sort=True, use_na_sentinel=False)[0]
+        return split_groups(torch.tensor(codes), labels, shares, table.split_seed)
+    if table.time is not None:
+        name = values.cells.find(table.time, "")
+        is_number = values.has_value(name).any() and values.number_share(name) > 0.5
+        times = columns.parse(values, name, "number" if is_number else "date")[rows]
+        undated = values.cells.frame.index[rows[np.isnan(times)]]
+        require(
+            undated.empty, f"{values.cells.path}, row {undated.min()}: the time column {name!r} is empty."
+        )
+        return split_in_order(torch.tensor(times), shares)
+    return split_indices(labels, shares, table.split_seed)
+
+
+def _features(
+    values: Values, parsed: pd.DataFrame, learned: list[columns.Column]
+) -> tuple[Tensor, list[str]]:
+    width = sum(len(column.get("categories", [0])) for column in learned)
+    require(
+        width * len(parsed) <= _MOST_FEATURE_VALUES,
+        f"{values.cells.path} gives {width:,} features for each of {len(parsed):,} rows, above the limit of "
+        f"{_MOST_FEATURE_VALUES:,} values. Leave out columns with many categories, with --data.drop.",
+    )
+    encoded = [columns.encode(column, parsed[values.cells.find(column["name"], "")]) for column in learned]
+    matrix = np.stack(
+        [feature for features in encoded for feature in features.values()], axis=1, dtype=np.float32
+    )
+    return torch.from_numpy(matrix), [name for features in encoded for name in features]
+
+
+def _describe(kinds: dict[str, Any], parsed: pd.DataFrame) -> list[str]:
+    """A line for each kind of column, and for each reason to leave one out."""
+    by_kind: dict[str, list[str]] = {}
+    for name, kind in kinds.items():
+        details = []
+        if kind == "category":
+            details.append(f"{parsed[name].nunique()} values")
+        if kind in _KINDS and parsed[name].hasnans:
+            details.append(f"{parsed[name].isna().sum():,} missing")
+        by_kind.setdefault(kind, []).append(f"{name} ({', '.join(details)})" if details else name)
+    return [
+        f"{f'As {kind}' if kind in _KINDS else f'Left out as {kind}'}: {', '.join(names)}."
+        for kind, names in sorted(by_kind.items(), key=lambda item: item[0] not in _KINDS)
+    ]

@@ -1,0 +1,119 @@
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import TensorDataset
+
+from src.data.base import DataModule, Splits
+from src.data.encodings import encoding_of
+from src.data.folders import files_under
+from src.data.vocabulary import Vocabulary
+from src.errors import InputError, require
+
+_CHUNK = 2**20
+_MOST_CHARACTERS = 2**15 - 1  # so that a token fits in an int16
+
+
+class Text(DataModule):
+    """A corpus, cut into windows. A batch is one tensor: each row is a context and the token after it.
+
+    The tokens lie in a memory-mapped temporary file, so the corpus may be larger than memory.
+
+    Args:
+        path: A text file, or a folder of them.
+        unit: Whether a token is a character or a byte.
+        context: The tokens that the model sees at once.
+        val_share: The share held out for validation, from the end.
+    """
+
+    def __init__(
+        self,
+        path: str | None = None,
+        unit: Literal["character", "byte"] = "character",
+        context: int = 64,
+        val_share: float = 0.1,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        require(context >= 2, f"context must be 2 or more, not {context}.")
+        require(0 < val_share < 1, f"val_share must be between 0 and 1, not {val_share}.")
+        self.path, self.unit, self.context, self.val_share = path, unit, context, val_share
+
+    @property
+    def characters(self) -> list[str] | None:
+        self.setup("fit")
+        return self.preprocessing["characters"]
+
+    @property
+    def input_shape(self) -> list[int]:
+        return [self.context]
+
+    @property
+    def num_outputs(self) -> int:
+        return len(Vocabulary(self.characters))
+
+    def load_splits(self) -> Splits:
+        require(self.path, "Give the text: --data.path FILE, or a folder of files.")
+        path = Path(str(self.path)).expanduser()
+        tokens, characters = self._tokenize(path)
+        boundary = len(tokens) - round(self.val_share * len(tokens))
+        require(
+            min(boundary, len(tokens) - boundary) > self.context,
+            f"{path} has {len(tokens):,} tokens, so a split is shorter than the context of {self.context}. "
+            "Give more text, or lower --data.context.",
+        )
+        # Tokens are numbered as they first appear, so those of the training part come first.
+        known = characters[: int(tokens[:boundary].max()) + 1] if self.unit == "character" else None
+        self.preprocessing.setdefault("characters", known)
+        self.preprocessing["encoding"] = (
+            "A token is the index of a character in `characters`, and any other character is the index after "
+            "them. If `characters` is null, tokens are the bytes of UTF-8. Pad a shorter text on the right."
+        )
+        train, val = (
+            part.unfold(0, self.context + 1, self.context) for part in tokens.tensor_split([boundary])
+        )
+        return Splits(TensorDataset(train), TensorDataset(val))
+
+    def transform(self, inputs: Tensor) -> Tensor:
+        return inputs.long().clamp_(max=len(Vocabulary(self.preprocessing["characters"])) - 1)
+
+    def _tokenize(self, path: Path) -> tuple[Tensor, list[str]]:
+        characters = list(self.preprocessing.get("characters") or [])
+        token_of = np.full(sys.maxunicode + 1, -1, dtype=np.int16)
+        token_of[[ord(character) for character in characters]] = range(len(characters))
+        with tempfile.TemporaryFile() as file:
+            for text in self._chunks(path):
+                if self.unit == "byte":
+                    file.write(text.encode())
+                    continue
+                points = np.frombuffer(text.encode("utf-32-le"), dtype=np.uint32)
+                new = list(dict.fromkeys(points[token_of[points] < 0].tolist()))
+                require(
+                    len(characters) + len(new) <= _MOST_CHARACTERS,
+                    f"{path} has too many different characters. Set --data.unit byte.",
+                )
+                token_of[new] = range(len(characters), len(characters) + len(new))
+                characters += map(chr, new)
+                file.write(token_of[points].tobytes())
+            require(file.tell(), f"{path} holds no text.")
+            file.flush()
+            mapped = np.memmap(file, dtype=np.uint8 if self.unit == "byte" else np.int16, mode="r+")
+        return torch.from_numpy(mapped), characters
+
+    def _chunks(self, path: Path) -> Iterator[str]:
+        for file in files_under(path) if path.is_dir() else [path]:
+            try:
+                encoding = encoding_of(file)
+            except InputError as error:
+                if file == path:
+                    raise
+                self.notes.append(f"Left out: {error}")
+                continue
+            with file.open(encoding=encoding) as text:  # which also turns \r\n into \n
+                while chunk := text.read(_CHUNK):
+                    yield chunk
