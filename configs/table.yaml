@@ -3,9 +3,12 @@ model:
   class_path: src.tasks.tables.TableClassification
   init_args:
     net: src.nets.table_net.TableNet
+    label_smoothing: 0.1
     recipe:
       lr: 5e-3
 data:
   class_path: src.data.table.Table
 trainer:
   max_epochs: 25
+checkpoints:
+  monitor: val/accuracy  # the loss is lowest well before the accuracy is highest

@@ -465,7 +465,7 @@ class BatchSplitIntoChunks(Run):
         self.step()
 
 
-@case(None, "W")
+@case(None, "LWD")
 class LazyLayersAndATensorRate(Run):
     def make_net(self):
         return nn.Sequential(
@@ -513,3 +513,25 @@ class AuxiliaryOutputInTrainModeOnly(Run):
     def training_loss(self, inputs, targets):
         main, auxiliary = self.net(inputs)
         return F.cross_entropy(main, targets) + F.cross_entropy(auxiliary, targets)
+
+
+@case(None, "LW")
+class AccumulationThatDropsAnIncompleteGroup(Run):
+    def update(self, inputs, targets, index):
+        if index % 3 == 0:
+            self.optimizer.zero_grad()
+        self.backward(self.loss(inputs, targets) / 3)
+        if index % 3 == 2:
+            self.step()
+
+
+@case(None, "W")
+class StatisticsLearnedAfreshAsInWeightAveraging(Run):
+    def after_epoch(self, loader):
+        torch.optim.swa_utils.update_bn(loader, self.net)
+
+
+@case(None, "LWD")
+class Scripted(Run):
+    def make_net(self):
+        return torch.jit.script(nets.cnn())

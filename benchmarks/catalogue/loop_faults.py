@@ -169,9 +169,9 @@ class SchedulerAtTheStartOfTheEpoch(Run):
         return optimizers, [scheduler]
 
 
-@case("scheduler-order", "LW", seen_by=16)
+@case("scheduler-order", "LW", seen_by=24)
 class SchedulerNeverStepped(Cosine):
-    """A second epoch without a step rules out a schedule that counts epochs."""
+    """It is suspected after two epochs, but only the end rules out a schedule that starts late."""
 
     def update(self, inputs, targets, index):
         self.optimizer.zero_grad()
@@ -401,6 +401,9 @@ class EverythingFrozen(Run):
     def prepare(self):
         self.net.requires_grad_(False)
 
+
+@case("weights-not-updating", "LWD", seen_by=1)
+class EverythingFrozenAndTheErrorSilenced(EverythingFrozen):
     def training_loss(self, inputs, targets):
         return self.loss(inputs, targets).requires_grad_()
 

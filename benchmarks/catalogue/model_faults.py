@@ -181,3 +181,9 @@ class OutputsForAbsentClasses(Run):
         net = super().make_net()
         net.head = nn.Linear(32, 10 + 990 * (self.variant % 2))
         return net
+
+
+@case("softmax-before-loss", "LD")
+class MeanOfTwoSoftmaxes(Run):
+    def loss(self, inputs, targets):
+        return F.cross_entropy((self.net(inputs).softmax(1) + self.net(inputs + 0.1).softmax(1)) / 2, targets)

@@ -35,8 +35,9 @@ class NaNGuard(Guard):
         require(max_skips >= 0, f"max_skips must be 0 or more, not {max_skips}.")
         self.max_skips = max_skips
         self._skipped = 0
+        self._saves_batch = True
         self._rule: NonFinite | None = None
-        self._suspect: Pass | None = None  # the first batch of this evaluation that holds a NaN
+        self._suspect: Pass | None = None  # of this evaluation: a batch that holds a NaN, or else the first
 
     @property
     def skipped(self) -> int:
@@ -52,7 +53,12 @@ class NaNGuard(Guard):
         folder = Path(trainer.default_root_dir)
         if trainer.logger is not None and trainer.logger.log_dir is not None:
             folder = Path(trainer.logger.log_dir)
-        rule = NonFinite(run, self._report, self.max_skips, folder if trainer.is_global_zero else None)
+        rule = NonFinite(
+            run,
+            self._report,
+            self.max_skips,
+            folder if trainer.is_global_zero and self._saves_batch else None,
+        )
         rule.skips = self.skipped
         return rule
 
@@ -71,7 +77,7 @@ class NaNGuard(Guard):
         loss = loss_in(outputs)
         if loss is not None and not math.isfinite(loss.item()):
             self._explain(trainer, loss.item(), [_pass(trainer, step, batch, batch_idx)])
-        elif loss is None and self._suspect is None and not all(is_finite(t) for _, t in tensors_in(batch)):
+        elif loss is None and (self._suspect is None or not all(is_finite(t) for _, t in tensors_in(batch))):
             self._suspect = _pass(trainer, step, batch, batch_idx)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

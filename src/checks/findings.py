@@ -62,6 +62,11 @@ class Report:
         """Whether a finding with this code would be recorded. Rules skip costly work when not."""
         return not (code in self.ignore or code in self.reported or self.reported & CAUSES.get(code, set()))
 
+    def withdraw(self, code: str) -> None:
+        """Forgets a finding that later evidence has settled, one way or the other."""
+        self.findings[:] = [finding for finding in self.findings if finding.code != code]
+        self.reported.discard(code)
+
     def stops(self, code: str) -> bool:
         return self.severity.get(code, SEVERITIES[code]) == "error"
 

@@ -63,7 +63,11 @@ _REARRANGING = {
 
 def source_of_logits(loss: Node) -> Node:
     """The last node that computed anything before a loss took its output as logits."""
-    node = next(iter(inputs_of(loss)), None)
+    return source_of(next(iter(inputs_of(loss)), None))
+
+
+def source_of(node: Node) -> Node:
+    """Passes over the nodes that only rearrange values."""
     while node is not None and operation(node) in _REARRANGING:
         node = next(iter(inputs_of(node)), None)
     return node

@@ -44,10 +44,12 @@ class Hook:
 
 def entry_points(model: nn.Module) -> Iterator[nn.Module]:
     """The outermost modules that can be called: the model, or the members of a container."""
+    if isinstance(model, torch.jit.ScriptModule):  # it takes no hooks
+        return
     if type(model).forward is nn.Module.forward:
         for child in model.children():
             yield from entry_points(child)
-    elif not isinstance(model, torch.jit.ScriptModule):  # these take no hooks
+    else:
         yield model
 
 
@@ -56,4 +58,9 @@ def module_names(model: nn.Module) -> dict[nn.Module, str]:
         module: name.replace("._orig_mod", "").replace("_orig_mod.", "")
         for name, module in model.named_modules()
     }
-    return {module: name or type(module).__name__ for module, name in names.items()}
+    return {module: readable(name) or type(module).__name__ for module, name in names.items()}
+
+
+def readable(name: str) -> str:
+    """The members of a bare Sequential are called 0, 1 and so on."""
+    return f"layer {name}" if name.isdigit() else name

@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from . import graph, spies
 from .events import Backward, Clip, Gradients, Record, Rule, Update
 from .findings import listing
-from .hooks import Hook
+from .hooks import Hook, readable
 from .tensors import parameter_names
 
 _FIRST_INSPECTIONS = 5
@@ -116,6 +116,13 @@ class Observer:
         event = handler.__name__
         self._handlers[event] = [each for each in self._handlers[event] if each != handler]
 
+    def observe(self, loss: float) -> None:
+        """Takes the user's word for the loss from now on, in place of that of each backward pass."""
+        if self.loss_factor is not None:
+            self.loss_factor, self.losses = None, []
+        self.losses.append(loss)
+        self._is_between_updates = False
+
     def begin_batch(self, batch: Any, index: int) -> None:
         self._loader_started = index == 0
         for handler in self._handlers["before_batch"]:
@@ -172,7 +179,7 @@ class Observer:
 
     def layer_of(self, parameter: Tensor) -> str:
         (name,) = self.names([parameter])
-        return name.rpartition(".")[0] or name
+        return readable(name.rpartition(".")[0] or name)
 
     def norms_by_layer(self, update: Update) -> dict[str, float]:
         """Empty unless this update was measured in detail."""

@@ -52,9 +52,12 @@ class Origin:
 def forward_origin(model: nn.Module, failed: Pass) -> Origin | None:
     """Where the loss's non-finite value came from. A harmless one, as in a mask, is passed over."""
     with _replaying(model, failed) as trace:
-        for _, output in tensors_in(failed.repeat(failed.batch, failed.index)):
+        result = failed.repeat(failed.batch, failed.index)
+        for _, output in tensors_in(result):
             if output in trace.origins:
                 return trace.origins[output]
+        if result is None:  # the step only logged its loss
+            return trace.at_backward or trace.in_scalar
     return trace.at_backward
 
 
@@ -97,6 +100,7 @@ class _Trace(TorchFunctionMode):
         super().__init__()
         self.origins = WeakIdKeyDictionary()
         self.at_backward: Origin | None = None
+        self.in_scalar: Origin | None = None
         self.in_gradient: Origin | None = None
         self._names = names
         self._stack: list[nn.Module] = []
@@ -125,6 +129,7 @@ class _Trace(TorchFunctionMode):
             else:
                 name = getattr(function, "__name__", str(function)).strip("_")
                 self.origins[output] = inherited or Origin(name, module, _line(output.grad_fn), output.dtype)
+                self.in_scalar = self.origins[output] if output.ndim == 0 else self.in_scalar
         return result
 
     def _adopt(self, node: graph.Node, module: str | None) -> None:

@@ -66,10 +66,8 @@ class Watch:
         """Shows the checks the loss of a training batch, before any division for accumulation."""
         tensor = loss if isinstance(loss, Tensor) else None
         value = float(loss) if tensor is None else tensor.detach().mean().item()
+        self._run.observe(value)
         self._non_finite.check_loss(value, tensor)
-        if self._run.loss_factor is not None:  # from now on, only what is observed counts
-            self._run.loss_factor, self._run.losses = None, []
-        self._run.losses.append(value)
 
     def __enter__(self) -> Self:
         run = self._run = Observer(*self._parts)

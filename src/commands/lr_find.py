@@ -115,11 +115,13 @@ def main(args: list[str]) -> int:
     }
     for curve in trials.values():
         finder.train(curve, validates=True)
-    best = min(trials, key=lambda rate: trials[rate].score)
+    lowest = min(curve.score for curve in trials.values())
+    # Short runs favour high rates, so a near tie goes to the lower.
+    best = next(rate for rate, curve in trials.items() if curve.score <= lowest + 0.01 * abs(sweep.losses[0]))
     table = new_table("Rate", "Training loss", "Validation loss", "", numbers_from=1)
     for rate, curve in trials.items():
         validation = "" if curve.validation_loss is None else f"{curve.validation_loss:.4f}"
-        verdict = "diverged" if math.isinf(curve.score) else "best" if rate == best else ""
+        verdict = "diverged" if math.isinf(curve.score) else "chosen" if rate == best else ""
         table.add_row(f"{rate:.0e}", f"{curve.losses[-1]:.4f}", validation, verdict)
     console.print(table)
 

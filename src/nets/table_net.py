@@ -34,7 +34,7 @@ class TableNet(nn.Module):
         hidden: Sequence[int] = (128, 128),
         members: int = 8,
         waves: int = 8,
-        frequency: float = 3.0,
+        frequency: float = 8.0,
         dropout: float = 0.1,
     ) -> None:
         super().__init__()

@@ -61,7 +61,7 @@ class Checkpoints(LeanCallback, Checkpoint):
             if name.startswith(("val", "eval"))
         }
         score = self._score(trainer)
-        if score is None or self._best_score is None or score < self._best_score:
+        if score is None or self._best_score is None or score <= self._best_score:
             self._best_score, self.best_metrics = score, metrics
             self._save(trainer, self.folder.best)
 

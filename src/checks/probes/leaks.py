@@ -107,5 +107,9 @@ def _leak_of_number(columns: Tensor, target: Tensor) -> tuple[int, str] | None:
         return values.unique(return_inverse=True)[1].double()
 
     by_rank = correlations(torch.stack([ranks(column) for column in columns.T], dim=1), ranks(target))
-    best, index = torch.maximum(correlations(columns, target), by_rank).max(dim=0)
-    return (int(index), f"their correlation is {best:.4f}") if best > 0.995 else None
+    (best, runner_up), (index, _) = (
+        part.tolist() for part in torch.maximum(correlations(columns, target), by_rank).topk(2)
+    )
+    # The recent values of a smooth series all follow the next one closely.
+    is_leak = best > 0.99999 or (best > 0.995 and runner_up < 0.97)
+    return (index, f"their correlation is {best:.4f}") if is_leak else None

@@ -1,6 +1,7 @@
 """Gradients must be cleared once between two updates, and before the backward pass."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 
 from torch import Tensor, nn
@@ -81,6 +82,7 @@ class ErasedGradients(Rule):
         self._unused: dict[Optimizer, _Unused] = {}
         self._versions_before: dict[Optimizer, dict[int, int]] = {}
         self._last_step = 0
+        self._kept: Counter[Optimizer] = Counter()  # backward passes since the last clearing
         self._wasted: dict[Optimizer, int] = {}  # backward passes since the optimiser's last update
         self._last_offence: dict[Optimizer, int] = {}
 
@@ -91,6 +93,7 @@ class ErasedGradients(Rule):
         erased = {optimizer: unused for optimizer, unused in self._unused.items() if _is_erased(unused)}
         for optimizer in erased:
             del self._unused[optimizer]
+            self._kept[optimizer] = 0
         for optimizer, unused in erased.items():
             served_another = self._unused or unused.step != self.run.step
             if not served_another and self._is_accident(unused):
@@ -117,6 +120,7 @@ class ErasedGradients(Rule):
         for optimizer, before in versions_before.items():
             parameters = with_gradients(optimizer)
             if _versions(parameters) != before:
+                self._kept[optimizer] += 1
                 unused = self._unused[optimizer] = _Unused(parameters, self.run.step)
                 if _is_worth_keeping(backward, parameters):
                     unused.weights = fingerprint(parameters)
@@ -124,6 +128,8 @@ class ErasedGradients(Rule):
     def before_update(self, update: Update) -> None:
         optimizer = update.optimizer
         unused, wasted = self._unused.pop(optimizer, None), self._wasted.pop(optimizer, 0)
+        if self._kept.pop(optimizer, 0) > 1:  # accumulation works; what was dropped was an incomplete group
+            wasted = 0
         if unused is None and update.norm == 0:
             self.run.inspect(_PATIENCE + 1)
         if unused is None or not update.is_applied:

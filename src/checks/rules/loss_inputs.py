@@ -77,12 +77,17 @@ class LossInputs(Rule):
         return True
 
 
-def _squashing(node: graph.Node) -> str | None:
+def _squashing(node: graph.Node, depth: int = 4) -> str | None:
     """The name of the function, if this node turns logits into probabilities."""
-    if node is None:
+    if node is None or not depth:
         return None
     name, sources = graph.operation(node), [graph.operation(source) for source in graph.inputs_of(node)]
     if name == "Sigmoid":
         return "sigmoid"
+    is_scaled = name in ("Mul", "Div", "NativeDropout", "Mean") and len(sources) == 1
+    if (is_scaled or name == "Add") and all(
+        _squashing(graph.source_of(each), depth - 1) == "softmax" for each in graph.inputs_of(node)
+    ):
+        return "softmax"  # averaged, rescaled or dropped out, they are still probabilities
     is_written_out = (name, sources) in (("Exp", ["LogSoftmax"]), ("Div", ["Exp", "Sum"]))
     return "softmax" if name == "Softmax" or is_written_out else None

@@ -184,7 +184,7 @@ def flag_train_mode(rule: Rule, layers: list[nn.Module], is_certain: bool = True
     rule.flag(
         "train-mode-evaluation",
         f"Evaluation ran with {subject} in train mode, so its result is noisy, or it changes the model.",
-        "call model.eval() before evaluating, and model.train() after.",
+        "evaluate after model.eval() and inside torch.no_grad(), then call model.train().",
         where,
         at_most="error" if is_certain else "warning",
     )

@@ -81,6 +81,16 @@ class WeightsNotUpdating(Rule):
         self._never_stepped = {each: fingerprint(parameters_of(each)) for each in run.optimizers}
         self._got_gradients: set[Optimizer] = set()
 
+    def inspect_backward(self, backward: Backward) -> None:
+        if not backward.loss.requires_grad:  # torch is about to raise, without saying why
+            cause, fix = "Every parameter is frozen", "call requires_grad_(True) on those that should learn."
+            if any(p.requires_grad for p in self.run.model.parameters()):
+                cause, fix = (
+                    "The loss is cut off from the model",
+                    "compute it without detach(), no_grad or NumPy.",
+                )
+            self.flag("weights-not-updating", f"{cause}, so there is no gradient to compute.", fix)
+
     def after_backward(self, backward: Backward) -> None:
         if not self._never_stepped:
             self.run.retire(self.after_backward)

@@ -86,6 +86,8 @@ class IdlePasses(Rule):
         if part not in self._layers or self.run.is_inspecting:
             self._layers[part] = trained_layers(part, (p for p in part.parameters() if p.requires_grad))
         layers = [layer for layer in self._layers[part] if layer.training]
+        if any(getattr(layer, "momentum", 0) is None for layer in layers):
+            return  # how swa_utils.update_bn learns the statistics afresh
         shape = next((tuple(tensor.shape) for _, tensor in tensors_in(inputs)), ())
         seen = _Pass(part, self.run.backwards, bool(outputs), part.training, layers, dropouts, shape)
         self._passes.append(seen)

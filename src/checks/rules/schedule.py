@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
+from torch.optim.swa_utils import SWALR
 
 from ..events import Rule, Update
 from ..findings import Report
@@ -25,6 +26,7 @@ class _Track:
     forecast: Forecast
     position: Any
     updates: int = 0
+    is_suspected: bool = False
     steps: int = 0  # the gaps between updates in which it stepped
 
     @property
@@ -63,6 +65,9 @@ class Scheduling(Rule):
                     each for each in self._tracks if each is not track
                 ]  # Lightning keeps the pace
             has_stepped = track.notice_step()
+            if has_stepped and track.is_suspected:
+                track.is_suspected = False
+                self.report.withdraw("scheduler-order")
             if track.updates == 0:
                 self._check_start(track, has_stepped)
             elif not track.steps:
@@ -104,10 +109,17 @@ class Scheduling(Rule):
             return  # it may be waiting for its turn, as the schedule of weight averaging does
         epochs = self.run.epochs_done or 0
         is_per_update = isinstance(track.scheduler, CyclicLR | OneCycleLR)
-        is_certain = (epochs > 2 and self.run.epochs_begun > 2) or (
-            has_ended and (epochs >= 2 or is_per_update)
+        is_late = (
+            epochs > 2
+            and self.run.epochs_begun > 2
+            and not isinstance(track.scheduler, ReduceLROnPlateau | SWALR)
         )
-        if track.updates >= 3 and (is_certain or (has_ended and track.updates >= _FEW_UPDATES)):
+        # Until the run has ended, it may be a schedule that starts after a flat phase.
+        is_certain = has_ended and (epochs >= 2 or is_per_update)
+        if track.updates >= 3 and (is_certain or is_late or (has_ended and track.updates >= _FEW_UPDATES)):
+            if is_certain and track.is_suspected:
+                self.report.withdraw("scheduler-order")
+            track.is_suspected = True
             self.flag(
                 "scheduler-order",
                 f"{track.name} has not stepped once in {track.updates} updates, so the rate never changes.",
@@ -156,7 +168,7 @@ class Scheduling(Rule):
         if is_in_first_epoch or (4 * end <= updates and (per_epoch is None or end <= 2 * per_epoch)):
             self.flag(
                 "scheduler-pace",
-                f"{track.name} steps after every update, and is spent after {end} of {updates}: by then the "
+                f"{track.name} steps after every update, and is spent after {end} of them: by then the "
                 f"rate has fallen from {peak:.2g} to {rates[end]:.2g}.",
                 'step it once an epoch (in Lightning, "interval": "epoch"), or give its lengths in updates.',
                 track.name,

@@ -40,7 +40,7 @@ def check_order(labels: Tensor, report: Report, step: int | None) -> bool:
             "unshuffled-data",
             step,
             f"The training data comes sorted by class: in {len(labels):,} samples the class changes "
-            f"{changes} times, where a shuffle would give about {expected:,.0f}.",
+            f"{changes} where a shuffle would give about {expected:,.0f}.",
             "pass shuffle=True to the training loader.",
         )
         return True

@@ -68,7 +68,9 @@ def examine(module: LightningModule, data: Data, report: Report, **trainer_optio
         _probe_data(result.checklist, data, samples)
 
         module, trial = _copy_of(module), Trial(result, samples)
-        guards = [trial, NaNGuard(), StepOrderGuard(), LearningGuard()]
+        nan_guard = NaNGuard()
+        nan_guard._saves_batch = False
+        guards = [trial, nan_guard, StepOrderGuard(), LearningGuard()]
         for guard in guards:
             guard._report = report
         device = device_of(module)
@@ -147,7 +149,11 @@ def _copy_of(module: LightningModule) -> LightningModule:
     held = [
         tensor for layer in module.modules() for _, tensor in tensors_in(vars(layer)) if not tensor.is_leaf
     ]
-    return copy.deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in held})
+    twin = copy.deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in held})
+    for parameter in twin.parameters():
+        if not parameter.is_leaf:  # TorchScript copies its parameters inside the graph
+            parameter.detach_().requires_grad_()
+    return twin
 
 
 @contextmanager

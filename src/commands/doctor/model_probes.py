@@ -49,14 +49,17 @@ class ModelProbes:
 
     def run(self) -> bool:
         """Returns whether training is worth trying."""
+        self._result.layer_names = module_names(self._module)
+        first = trace_step(self._module, self._training, self._placed(self._result.train.batches[0]))
+        self._result.first_step = first
+        weights = copy.deepcopy(self._module.state_dict())  # only now do lazy layers have any
+        can_train = self._probe(first, weights)
+        self._module.load_state_dict(weights)
+        return can_train
+
+    def _probe(self, first: Trace, weights: dict[str, Any]) -> bool:
         module, report, checklist = self._module, self._report, self._result.checklist
-        weights = copy.deepcopy(module.state_dict())
         batches = [self._placed(batch) for batch in self._result.train.spread(4)]
-        self._result.layer_names = module_names(module)
-        first = self._result.first_step = trace_step(
-            module, self._training, self._placed(self._result.train.batches[0])
-        )
-        module.load_state_dict(weights)
         module.eval()
 
         @cache

@@ -1,6 +1,5 @@
 """A few real updates under the guards."""
 
-import copy
 from time import perf_counter
 from typing import Any
 
@@ -43,10 +42,8 @@ class Trial(Guard):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._report.reported |= {finding.code for finding in self.findings}  # those about the data
         modes = {layer: layer.training for layer in pl_module.modules()}
-        weights = copy.deepcopy(pl_module.state_dict())
         with rehearsal(trainer):
             can_train = ModelProbes(trainer, self._result, self._samples, self.validates(pl_module)).run()
-        pl_module.load_state_dict(weights)
         pl_module.zero_grad()
         pl_module._param_requires_grad_state = {}
         for layer, mode in modes.items():
