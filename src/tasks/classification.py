@@ -30,7 +30,8 @@ class Classification(Task):
             0 <= label_smoothing < 1, f"label_smoothing must be from 0 to below 1, not {label_smoothing}."
         )
         require(
-            num_classes > 1, "The data has one class only. Give each class a folder, or a label of its own."
+            num_classes > 1,
+            "The data has one class only, so there is nothing to tell apart. Check --data.path.",
         )
         self.num_classes = num_classes
         self.label_smoothing = label_smoothing

@@ -39,8 +39,8 @@ def check_order(labels: Tensor, report: Report, step: int | None) -> bool:
         report.add(
             "unshuffled-data",
             step,
-            f"The training data comes sorted by class: in {len(labels):,} samples the class changes "
-            f"{changes} where a shuffle would give about {expected:,.0f}.",
+            f"The training data comes sorted by class. Changes of class in {len(labels):,} samples: "
+            f"{changes}, where a shuffle would give about {expected:,.0f}.",
             "pass shuffle=True to the training loader.",
         )
         return True
