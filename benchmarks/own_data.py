@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 from PIL import Image
+from sklearn.calibration import CalibratedClassifierCV
 from sklearn.svm import SVC
 
 from benchmarks.harness import fit, fitted, parser_for, print_hardware, print_table
@@ -41,7 +42,7 @@ def gan(config, args):
     """A classifier of another kind, trained on the real digits alone, labels 1,000 samples."""
     data = Digits()
     real, labels = data.splits.train.tensors
-    judge = SVC(probability=True, random_state=0).fit(data.transform(real).flatten(1), labels)
+    judge = CalibratedClassifierCV(SVC(), ensemble=False).fit(data.transform(real).flatten(1), labels)
     with fitted(config, *args.flags) as (folder, summary, _):
         confidence, digits = torch.tensor(judge.predict_proba(load(folder).generate(1000).flatten(1))).max(
             dim=1

@@ -5,11 +5,11 @@ model:
     net: src.nets.pretrained.Pretrained
     recipe:
       preset: finetune
-    frozen_epochs: 2
+      lr: 2e-4  # the preset's rate barely moves a ResNet in a few epochs
 data:
   class_path: src.data.image_folder.ImageFolder
   init_args:
     batch_size: 16
     flip: true
 trainer:
-  max_epochs: 5
+  max_epochs: 6

@@ -5,10 +5,10 @@ model:
     net: src.nets.gan_pair.GANPair
     recipe:
       preset: gan
-      lr: 1e-3
+      lr: 2e-3
 data:
   class_path: src.data.Digits
   init_args:
     batch_size: 64
 trainer:
-  max_epochs: 80
+  max_epochs: 150

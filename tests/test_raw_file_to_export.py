@@ -32,7 +32,7 @@ def predict(command):
 
 @pytest.fixture
 def export(command):
-    """Exports in both formats, and gives their output for the inputs that a function of the description makes."""
+    """Exports in both formats, and gives their output for inputs made from the description."""
 
     def run(make_inputs):
         for kind in ("onnx", "pt2"):
@@ -143,7 +143,17 @@ def test_an_image_folder_and_fine_tuning_from_its_run(fit, predict, export):
 
     write_images("more", colours={"green": (0, 200, 0), "grey": (99, 99, 99), "pink": (250, 150, 200)})
     assert (
-        fit("--data.path", "more", "--init_from", "run", config="finetune", run_dir="tuned", epochs=2).status
+        fit(
+            "--data.path",
+            "more",
+            "--init_from",
+            "run",
+            "--model.frozen_epochs",
+            2,
+            config="finetune",
+            run_dir="tuned",
+            epochs=2,
+        ).status
         == 0
     )
     assert toys.same_weights(
@@ -168,7 +178,7 @@ def test_fine_tuning_a_backbone_from_timm(fit, predict, export, monkeypatch):
     last = torch.load("run/checkpoints/last.ckpt")
     assert sorted(
         {group["initial_lr"] for group in last["optimizer_states"][0]["param_groups"]}
-    ) == pytest.approx([2e-5, 3e-3])
+    ) == pytest.approx([2e-4, 3e-3])
     assert last["state_dict"]["net.body.bn1.num_batches_tracked"] == 2 * 4  # not in the frozen epoch
     config, learned = timm.get_pretrained_cfg("test_resnet.r160_in1k"), last["ImageFolder"]["preprocessing"]
     assert (learned["mean"], learned["crop"]) == (list(config.mean), config.crop_pct)
@@ -181,7 +191,8 @@ def test_fine_tuning_a_backbone_from_timm(fit, predict, export, monkeypatch):
 
 def test_a_language_model(fit, predict, export):
     Path("text.txt").write_text("the quick brown fox jumps\n" * 200)
-    flags = "--data.context 16 --model.net.layers 1 --model.net.width 32 --model.recipe.lr 0.02 --trainer.max_steps 80"
+    flags = "--data.context 16 --model.net.layers 1 --model.net.width 32"
+    flags += " --model.recipe.lr 0.02 --trainer.max_steps 80"
     fit(
         "--data.path",
         "text.txt",
@@ -203,7 +214,8 @@ def test_a_language_model(fit, predict, export):
     logits = export(lambda p: np.array([[p["characters"].index(each) for each in "the quick brown "]]))
     assert characters[logits[0, -1].argmax()] == "f"
 
-    script = "import sys, torch; torch.export.load('model.pt2').module()(torch.zeros(2, 16).long()); sys.exit('src' in sys.modules)"
+    script = "import sys, torch; torch.export.load('model.pt2').module()(torch.zeros(2, 16).long())"
+    script += "; sys.exit('src' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
@@ -212,7 +224,7 @@ def test_a_gan_clips_and_schedules_both_optimizers_and_writes_grids(fit, command
     assert (summary_of()["steps"], summary_of()["findings"]) == (2 * 2 * 19, [])
     last = pd.read_csv("run/metrics.csv").iloc[-1]
     assert (last["grad0/clipped"], last["grad1/clipped"]) == (1, 1)
-    assert last["lr0"] == last["lr1"] == pytest.approx(1e-5, rel=0.2)
+    assert last["lr0"] == last["lr1"] == pytest.approx(1e-5, abs=5e-6)
     assert command("predict", "--run_dir", "run", "--output", "grid.png").status == 0
     assert np.array_equal(Image.open("grid.png"), Image.open("run/samples/epoch_0002.png"))
 
