@@ -10,5 +10,6 @@ data:
   class_path: src.data.Digits
   init_args:
     batch_size: 64
+    val_share: 0
 trainer:
   max_epochs: 150

@@ -221,7 +221,7 @@ def test_a_language_model(fit, predict, export):
 
 def test_a_gan_clips_and_schedules_both_optimizers_and_writes_grids(fit, command):
     assert fit("--model.recipe.clip_norm", 1e-3, config="gan", epochs=2).status == 0
-    assert (summary_of()["steps"], summary_of()["findings"]) == (2 * 2 * 19, [])
+    assert (summary_of()["steps"], summary_of()["findings"]) == (2 * 2 * 22, [])
     last = pd.read_csv("run/metrics.csv").iloc[-1]
     assert (last["grad0/clipped"], last["grad1/clipped"]) == (1, 1)
     assert last["lr0"] == last["lr1"] == pytest.approx(1e-5, abs=5e-6)
@@ -234,7 +234,7 @@ def test_a_gan_takes_any_image_source_and_size(fit):
         "--data",
         "src.data.image_folder.ImageFolder",
         "--data.path",
-        write_images("pictures"),
+        f"{write_images('pictures')}/red",
         "--data.size",
         10,
     ]

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from src.data.table import Table
-from src.data.tables.reading import Cells
+from src.data.tables.reading import Cells, read_cells
 from src.data.tables.values import Values
 from src.errors import InputError
 from tests.samples import orchard
@@ -192,3 +192,38 @@ def test_a_bad_table_gets_a_short_message(fit, save, flags, expected):
     fit("--data.path", FILE, "--data.target", "fruit", *flags.split(), config="table").assert_bad_input(
         expected
     )
+
+
+def test_a_run_that_is_opened_again_has_the_same_split():
+    orchard().assign(farm="ours").to_csv(FILE, index=False)
+    first, second = Table(str(FILE), "fruit"), Table(str(FILE), "fruit")
+    first.setup("fit")
+    second.load_state_dict(first.state_dict())
+    torch.testing.assert_close(first.splits.test.tensors, second.splits.test.tensors, rtol=0, atol=0)
+
+
+def test_the_training_files_decimal_mark_settles_a_single_row():
+    orchard()[["weight g", "fruit"]].to_csv(FILE, index=False, sep=";", decimal=",")
+    table = Table(str(FILE), "fruit")
+    table.setup("fit")
+    batches = []
+    for text in ("4,500", "4,5"):
+        FILE.write_text(f"weight g;x\n{text};a\n")
+        batches.append(next(iter(table.read_inputs(FILE).batches)))
+    assert torch.equal(*batches)
+
+
+def test_a_sentinel_is_missing_however_it_is_written():
+    assert np.isnan(values("-999.0", "-999", "5.5", missing=["-999"]).numbers("x")).tolist() == [
+        True,
+        True,
+        False,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("last", "rows"), [("Total,3,3", 2), ("New York,,", 3), ("Source: us,,", 2), ("Sum,1,1", 3)]
+)
+def test_only_a_real_footer_is_left_out(last, rows):
+    FILE.write_text(f"kind,a,b\nSum,1,2\nPart,2,1\n{last}\n")
+    assert len(read_cells(FILE).frame) == rows

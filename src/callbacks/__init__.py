@@ -6,6 +6,7 @@ from src.callbacks.learning import LearningGuard
 from src.callbacks.nan import NaNGuard
 from src.callbacks.step_order import StepOrderGuard
 from src.callbacks.throughput import ThroughputLogger
+from src.callbacks.weight_average import WeightAverage
 
 __all__ = [
     "GradNormLogger",
@@ -13,5 +14,6 @@ __all__ = [
     "NaNGuard",
     "StepOrderGuard",
     "ThroughputLogger",
+    "WeightAverage",
     "default_callbacks",
 ]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,9 +13,10 @@ from torch import Tensor
 from src.callbacks.lean import LeanCallback
 from src.callbacks.logging import is_due
 from src.checks import Finding
-from src.checks.codes import Severity
+from src.checks.codes import SEVERITIES, Severity
+from src.checks.distributed import gather, highest, is_shared
 from src.checks.events import Rule
-from src.checks.findings import Report
+from src.checks.findings import Report, announce
 from src.checks.observer import Observer, Plan
 
 
@@ -40,6 +42,7 @@ class Guard(LeanCallback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._report.reported = set()  # a fault that stopped the last fit must stop this one too
+        self._report.unshared = [] if is_shared() else None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._run = next((guard._run for guard in guards_of(trainer) if guard._run is not None), None)
@@ -68,10 +71,12 @@ class Guard(LeanCallback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if self._run is not None and self._owns_run:
             self._run.end_batch(is_logged=is_due(trainer))
+            share_findings(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run is not None and self._owns_run:
             self._run.finish()
+            share_findings(trainer)
         self._leave_run()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -106,6 +111,27 @@ class Guard(LeanCallback):
 
 def guards_of(trainer: Trainer) -> list[Guard]:
     return [callback for callback in trainer.callbacks if isinstance(callback, Guard)]  # type: ignore[attr-defined]
+
+
+def share_findings(trainer: Trainer) -> None:
+    """What one process has found, all act on. Raised by one alone, it would leave the others waiting."""
+    if not is_shared():
+        return
+    reports = [guard._report for guard in guards_of(trainer)]
+    own = [(index, finding) for index, report in enumerate(reports) for finding in report.unshared or []]
+    if not highest(bool(own)):
+        return
+    for index, finding in own:
+        reports[index].withdraw(finding.code)
+        reports[index].unshared = []
+    # A NaN in one process's data is a NaN gradient in all the others, so causes go before symptoms.
+    codes = list(SEVERITIES)
+    for index, finding in sorted(chain(*gather(own)), key=lambda each: codes.index(each[1].code)):
+        if reports[index].wants(finding.code):
+            reports[index].findings.append(finding)
+            reports[index].reported.add(finding.code)
+            if trainer.is_global_zero or finding.severity == "error":
+                announce(finding)
 
 
 def loss_in(outputs: Any) -> Tensor | None:

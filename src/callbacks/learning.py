@@ -5,7 +5,7 @@ import torch
 from lightning import LightningModule, Trainer
 from torch import Tensor
 
-from src.callbacks.guard import Guard, evaluation_losses, loss_in
+from src.callbacks.guard import Guard, evaluation_losses, loss_in, share_findings
 from src.checks.codes import Severity
 from src.checks.events import Rule
 from src.checks.observer import Observer
@@ -41,3 +41,4 @@ class LearningGuard(Guard):
             self._run.emit("on_validation_loss", logged[min(logged, key=len)])  # val_loss before val_loss_kl
         elif returned:
             self._run.emit("on_validation_loss", torch.stack(returned).float().mean().item())
+        share_findings(trainer)

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from lightning import LightningModule, Trainer
+from lightning.pytorch.strategies import ParallelStrategy
 
-from src.callbacks.guard import Guard, evaluation_losses, loss_in
+from src.callbacks.guard import Guard, evaluation_losses, loss_in, share_findings
 from src.checks.codes import Severity
 from src.checks.events import Rule
 from src.checks.observer import Observer
@@ -51,13 +52,13 @@ class NaNGuard(Guard):
 
     def _new_rule(self, run: Observer, trainer: Trainer) -> NonFinite:
         folder = Path(trainer.default_root_dir)
-        if trainer.logger is not None and trainer.logger.log_dir is not None:
+        if trainer.is_global_zero and trainer.logger is not None and trainer.logger.log_dir is not None:
             folder = Path(trainer.logger.log_dir)
         rule = NonFinite(
             run,
             self._report,
             self.max_skips,
-            folder if trainer.is_global_zero and self._saves_batch else None,
+            folder if self._saves_batch else None,
         )
         rule.skips = self.skipped
         return rule
@@ -85,6 +86,7 @@ class NaNGuard(Guard):
         for loss in evaluation_losses(trainer).values():
             if not math.isfinite(loss):
                 self._explain(trainer, loss, [suspect] if suspect else [])
+        share_findings(trainer)
 
     on_test_batch_end = on_validation_batch_end
     on_test_end = on_validation_end
@@ -132,6 +134,8 @@ def rehearsal(trainer: Trainer) -> Iterator[None]:
         module.untoggle_optimizer(optimizer)
     silenced = [(module, "log"), (module, "log_dict"), (trainer.strategy, "optimizer_step")]
     with ExitStack() as stack:
+        if isinstance(trainer.strategy, ParallelStrategy):  # the other processes are not replaying
+            stack.enter_context(trainer.strategy.block_backward_sync())
         for owner, name in silenced:
             vars(owner)[name] = lambda *args, **kwargs: None
             stack.callback(vars(owner).pop, name)

@@ -2,7 +2,7 @@ from typing import Any
 
 from lightning import LightningModule, Trainer
 
-from src.callbacks.guard import Guard
+from src.callbacks.guard import Guard, share_findings
 from src.checks.events import Rule
 from src.checks.observer import Observer
 from src.checks.rules import LOOP_RULES
@@ -46,6 +46,7 @@ class StepOrderGuard(Guard):
             self._evaluation.close()
             self._was_random = self._evaluation.is_random
         self._evaluation = None
+        share_findings(trainer)
 
     on_test_start = on_validation_start
     on_test_batch_start = on_validation_batch_start

@@ -49,6 +49,7 @@ class Report:
         self.severity = dict(severity or {})
         self.findings: list[Finding] = []
         self.reported: set[str] = set()  # shared by the reports of one run
+        self.unshared: list[Finding] | None = None  # with several processes: held until all have them
         self.passive = False  # only collect: neither raise nor show
         for code in [*self.ignore, *self.severity]:
             if code not in SEVERITIES:
@@ -86,11 +87,16 @@ class Report:
         finding = Finding(code, self.severity.get(code, default), step, where, message, fix)
         self.findings.append(finding)
         self.reported.add(code)
-        if self.passive:
-            return
-        if finding.severity == "error":
-            raise TrainingFault(finding)
-        log.warning("%s", finding)
+        if self.unshared is not None:
+            self.unshared.append(finding)
+        elif not self.passive:
+            announce(finding)
+
+
+def announce(finding: Finding) -> None:
+    if finding.severity == "error":
+        raise TrainingFault(finding)
+    log.warning("%s", finding)
 
 
 def listing(names: Sequence[str], most: int = 3) -> str:

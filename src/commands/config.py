@@ -18,6 +18,7 @@ from src.commands.transfer import EarlierRun, fill_unset, settings_of_net
 from src.errors import InputError, require
 from src.runs.building import SIZES, fill_sizes
 from src.runs.checkpoints import Checkpoints
+from src.runs.resuming import flatten
 
 
 class Experiment(LightningCLI):
@@ -63,7 +64,7 @@ class Experiment(LightningCLI):
         parser.add_function_arguments(default_callbacks, "guards")
         parser.add_argument("--guards.enabled", type=bool, default=True, help="Run the guards at all.")
         parser.add_class_arguments(
-            Checkpoints, "checkpoints", skip={"folder", "blueprint"}, instantiate=False
+            Checkpoints, "checkpoints", skip={"folder", "blueprint", "stop_requests"}, instantiate=False
         )
         for size in SIZES:
             for target in ("model", "model.init_args.net"):
@@ -116,11 +117,16 @@ class Experiment(LightningCLI):
             raise InputError(str(error)) from error
 
     def build_trainer(self, **overrides: Any) -> Trainer:
-        return make_trainer(dict(vars(self.config_init.trainer)) | overrides)
+        return make_trainer(dict(vars(self.config_init.trainer)) | overrides, self.model)
 
     def as_dict(self) -> dict[str, Any]:
         """The whole config in plain values, without the sizes that come from the data."""
         return yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
+
+    def is_default(self, key: str) -> bool:
+        """Whether a flag, such as model.recipe.lr, has the value that its signature gives."""
+        changed = yaml.safe_load(self.parser.dump(self.config, skip_default=True))
+        return key not in dict(flatten(changed))
 
     def blueprint(self) -> dict[str, Any]:
         """What a checkpoint needs to rebuild the model and the data."""

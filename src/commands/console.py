@@ -11,12 +11,14 @@ import lightning
 import torch
 from lightning import LightningModule, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities import rank_zero_only
 from rich import box
 from rich.table import Table
 from torch import nn
 
 from src.callbacks.progress import console
 from src.checks import TrainingFault
+from src.commands.processes import was_started_by_us
 from src.errors import InputError
 
 _LIGHTNING = Path(lightning.__file__).parent
@@ -27,6 +29,8 @@ _NEEDLESS_WARNINGS = (
     ".*in eval mode at the start of training",  # the guards tell a fault from a frozen backbone
     ".*Total length of .* across ranks is zero",  # a source without this split
     ".*but have no `validation_step`",  # a GAN
+    ".*Using `DistributedSampler` with the dataloaders",  # ours does not pad
+    ".*`broadcast_buffers` is deprecated",  # torch 2.11 lacks what replaces it
     ".*LeafSpec",  # Lightning's own use of an old torch name
 )
 
@@ -38,10 +42,12 @@ def run_command(command: Callable[[list[str]], int], args: list[str]) -> int:
         for pattern in _NEEDLESS_WARNINGS:
             warnings.filterwarnings("ignore", pattern)
         try:
-            return command(args)
+            console.quiet = False
+            status = command(args)
+            return 0 if was_started_by_us() else status
         except TrainingFault as fault:
-            print(fault.finding, file=sys.stderr)
-            return 3
+            rank_zero_only(print)(fault.finding, file=sys.stderr)
+            return 0 if was_started_by_us() else 3
         except MisconfigurationException as error:
             raise InputError(str(error)) from error
         except (ValueError, RuntimeError) as error:

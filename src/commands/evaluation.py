@@ -9,10 +9,12 @@ from lightning import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from src.callbacks import default_callbacks
+from src.checks.findings import log
 from src.commands.console import show_metrics
 from src.commands.saved_run import SavedRunParser
 from src.commands.trainer import device_type_for, make_trainer
 from src.data import DataModule
+from src.data.fingerprint import fingerprint_of
 from src.errors import require
 from src.runs.folder import write_output
 
@@ -42,6 +44,10 @@ def evaluate_run(stage: _Stage, args: list[str]) -> int:
     metrics = evaluate(stage, trainer, model, data)
     require(metrics, f"This run has no data to {stage} on, or its task logs nothing there.")
     if trainer.is_global_zero:
+        if isinstance(data, DataModule) and fingerprint_of(data.splits) != saved.blueprint["fingerprint"]:
+            log.warning(
+                "The data is not the run's own. It was split afresh, so it may hold training samples."
+            )
         show_metrics(metrics)
         if options.output is not None:
             write_output(Path(options.output), json.dumps(metrics, indent=2).encode() + b"\n")

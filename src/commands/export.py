@@ -9,6 +9,8 @@ from src.runs.exporting import export
 from src.runs.folder import write_output
 from src.tasks import Task
 
+_INTERNAL = ("target_scale", "read_as", "identifiers", "rows_without_target")
+
 
 def main(args: list[str]) -> int:
     parser = SavedRunParser(
@@ -26,7 +28,8 @@ def main(args: list[str]) -> int:
         )
     kind = options.format or ("onnx" if output.suffix.lower() == ".onnx" else "pt2")
     content, description = export(task, saved.blueprint["input_shape"], kind)
-    description["preprocessing"] = getattr(saved.data(), "preprocessing", {})
+    learned = getattr(saved.data(), "preprocessing", {})
+    description["preprocessing"] = {name: value for name, value in learned.items() if name not in _INTERNAL}
 
     sidecar = output.with_name(f"{output.name}.json")
     write_output(output, content)

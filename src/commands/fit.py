@@ -1,4 +1,6 @@
+import os
 import signal
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -8,22 +10,29 @@ from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins import Precision
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from src.callbacks.progress import RunProgress, console
+from src.checks import TrainingFault
+from src.commands import processes
 from src.commands.config import Experiment
 from src.commands.console import show_metrics, show_model, show_setup
 from src.commands.evaluation import evaluate, split_sizes
 from src.commands.trainer import as_list
+from src.data import DataModule
+from src.data.fingerprint import fingerprint_of
 from src.errors import InputError, require
-from src.runs.checkpoints import Checkpoints, read_checkpoint
+from src.recipe import Recipe
+from src.runs.checkpoints import Checkpoints
 from src.runs.folder import RunFolder
 from src.runs.metrics_file import MetricsFile
+from src.runs.position import Position
+from src.runs.resuming import EarlierAttempt
+from src.runs.signals import Interrupted, StopRequests
 from src.runs.summary import Summary
 
 
 class Fit(Experiment):
-    """Trains, then tests the best checkpoint."""
+    """Trains, then tests the best checkpoint. The same command with --run_dir resumes an unfinished run."""
 
     def add_command_arguments(self, parser: LightningArgumentParser) -> None:
         parser.add_argument(
@@ -36,8 +45,10 @@ class Fit(Experiment):
             trainer.max_epochs is not None or trainer.max_steps != -1 or trainer.max_time is not None,
             "Say how long to train: set --trainer.max_epochs or --trainer.max_steps.",
         )
-        if self.config.run_dir is not None:
-            RunFolder(Path(self.config.run_dir)).check_is_free()
+        require(
+            self.config.run_dir or not processes.is_launched_externally(),
+            "Under torchrun or srun, give --run_dir.",
+        )
 
     def callbacks(self) -> list[Callback]:
         """The config's own callbacks, and each guard that they do not already include."""
@@ -47,84 +58,146 @@ class Fit(Experiment):
         has_bar = any(isinstance(each, ProgressBar) for each in own)
         return [*guards, *own, *([RunProgress()] if wants_bar and not has_bar else [])]
 
+    def resolved_config(self, trainer: Trainer) -> dict[str, Any]:
+        """Repeats the run, in a folder of its own."""
+        config = self.as_dict()
+        del config["run_dir"]
+        if not any(isinstance(plugin, Precision) for plugin in as_list(self.config_init.trainer.plugins)):
+            config["trainer"]["precision"] = trainer.precision
+        return config
+
 
 def main(args: list[str]) -> int:
     fit = Fit(args)
-    folder = RunFolder(Path(fit.config.run_dir)) if fit.config.run_dir else RunFolder.new(fit.name)
-    try:
-        return _run(fit, folder)
-    finally:
-        if not fit.config.run_dir and not any(folder.path.iterdir()):  # the config was refused
-            folder.path.rmdir()
-
-
-def _run(fit: Fit, folder: RunFolder) -> int:
-    checkpoints = Checkpoints(folder, fit.blueprint(), **vars(fit.config.checkpoints))
-    summary = Summary(folder)
-    trainer = fit.build_trainer(
-        callbacks=[*fit.callbacks(), summary, checkpoints],
-        logger=[
-            MetricsFile(folder.metrics),
-            TensorBoardLogger(folder.path, name="tensorboard", version="", default_hp_metric=False),
-            *as_list(fit.config_init.trainer.logger),
-        ],
-        default_root_dir=folder.path,
-        enable_checkpointing=True,
-        enable_model_summary=False,
+    given = fit.config.run_dir or (
+        processes.was_started_by_us() and os.environ.get(processes.FOLDER_VARIABLE)
     )
-    summary.details = _details(fit, trainer)
-    if trainer.is_global_zero:
-        folder.create(_resolved_config(fit, trainer))
-        show_setup(trainer, summary.details["splits"], summary.details["data_notes"])
-        if fit.config.trainer.enable_model_summary is not False:
+    folder = RunFolder(Path(given)) if given else RunFolder.new(fit.name)
+    with ExitStack() as stack:
+        if not given:
+            stack.callback(folder.remove_if_empty)
+        os.environ[processes.FOLDER_VARIABLE] = str(folder.path)
+        stack.callback(os.environ.pop, processes.FOLDER_VARIABLE)
+        run = _Run(fit, folder)
+        if run.trainer.is_global_zero:
+            stack.enter_context(folder.lock())
+        run.read_folder()
+        if run.earlier.is_finished and not run.earlier.is_lengthened:
+            console.print(f"The run in {folder.path} is finished. Nothing was changed.")
+            return 0
+        with run.stop_requests:
+            return run.carry_out()
+
+
+class _Run:
+    def __init__(self, fit: Fit, folder: RunFolder) -> None:
+        self.fit, self.folder = fit, folder
+        self.stop_requests, self.summary = StopRequests(), Summary(folder)
+        self.checkpoints = Checkpoints(
+            folder, fit.blueprint(), self.stop_requests, **vars(fit.config.checkpoints)
+        )
+        self.earlier = EarlierAttempt(folder)
+        self.metrics_file = MetricsFile(folder.metrics)
+        purge = {"purge_step": self.earlier.logged_steps} if self.earlier.exists else {}
+        board = TensorBoardLogger(folder.path, "tensorboard", version="", default_hp_metric=False, **purge)
+        # A run keeps the precision that was chosen for it, on whatever machine it goes on.
+        precision = fit.config.trainer.precision or self.earlier.record.get("config", {}).get(
+            "trainer", {}
+        ).get("precision")
+        self.trainer = fit.build_trainer(
+            callbacks=[
+                *fit.callbacks(),
+                processes.SharedBuffers(),
+                Position(),
+                self.summary,
+                self.checkpoints,
+            ],
+            logger=[self.metrics_file, board, *as_list(fit.config_init.trainer.logger)],
+            precision=precision,
+            default_root_dir=folder.path,
+            enable_checkpointing=True,
+            enable_model_summary=False,
+        )
+        self.stop_requests.take_over(self.trainer)
+        console.quiet = not self.trainer.is_global_zero
+
+    def read_folder(self) -> None:
+        """Under the lock, since another job may have moved the run on."""
+        data, config = self.fit.datamodule, self.fit.resolved_config(self.trainer)
+        fingerprint = fingerprint_of(data.splits) if isinstance(data, DataModule) else None
+        self.earlier = EarlierAttempt(self.folder)
+        self.earlier.compare_config(config, self.fit.is_default)
+        self.earlier.compare_data(fingerprint, self.trainer.world_size)
+        self.checkpoints.blueprint |= {"config": config, "fingerprint": fingerprint}
+        self.checkpoints.has_ended = (
+            self.earlier.record.get("has_ended", False) and not self.earlier.is_lengthened
+        )
+
+    def carry_out(self) -> int:
+        fit, trainer, summary = self.fit, self.trainer, self.summary
+        self._announce()
+        try:
+            resume_from = self.folder.last if self.earlier.exists else None
+            trainer.fit(fit.model, datamodule=fit.datamodule, ckpt_path=resume_from, weights_only=True)
+            summary.metrics = dict(self.checkpoints.best_metrics)
+            self.checkpoints.load_best(trainer)
+            summary.metrics |= evaluate("test", trainer, fit.model, fit.datamodule)
+        except BaseException as error:
+            return self._stopped(error)
+        summary.write(trainer, "finished")
+        show_metrics(summary.metrics)
+        console.print(f"Run folder: {self.folder.path}")
+        return 0
+
+    def _announce(self) -> None:
+        fit, trainer, earlier = self.fit, self.trainer, self.earlier
+        recipe = getattr(fit.model, "recipe", None)
+        sizes, notes = split_sizes(fit.datamodule), getattr(fit.datamodule, "notes", [])
+        self.summary.details = {
+            "splits": sizes,
+            "data_notes": notes,
+            "device": trainer.strategy.root_device.type,
+            "processes": trainer.world_size,
+            "precision": trainer.precision,
+            "recipe": asdict(recipe) if isinstance(recipe, Recipe) else None,
+        }
+        if not trainer.is_global_zero:
+            return
+        was_started = self.folder.config.exists()
+        self.folder.prepare(self.checkpoints.blueprint["config"], is_resumed=earlier.exists)
+        self.metrics_file.keep_before(earlier.logged_steps)
+        show_setup(trainer, sizes, notes)
+        if earlier.exists:
+            console.print(
+                f"Resuming after {earlier.step:,} updates.",
+                *(f"{each}." for each in earlier.changes),
+                sep="\n",
+            )
+            if earlier.is_lengthened:
+                console.print("The schedule is stretched over the new length, so the rate may rise again.")
+        elif was_started:
+            console.print(
+                "The last attempt ended before its first checkpoint, so this one starts from the beginning."
+            )
+        if not earlier.exists and fit.config.trainer.enable_model_summary is not False:
             show_model(fit.model)
 
-    try:
-        trainer.fit(fit.model, datamodule=fit.datamodule)
-        summary.metrics = dict(checkpoints.best_metrics)
-        # Not through ckpt_path, which would also turn the callbacks back to that moment.
-        fit.model.load_state_dict(read_checkpoint(folder.best)["state_dict"])
-        summary.metrics |= evaluate("test", trainer, fit.model, fit.datamodule)
-    except BaseException as error:
-        stopped_by = _signal_behind(error)
-        summary.write(trainer, "interrupted" if stopped_by else "failed", None if stopped_by else error)
-        if stopped_by:
-            console.print(f"Interrupted after {trainer.global_step:,} updates.")
+    def _stopped(self, error: BaseException) -> int:
+        trainer, number = self.trainer, self.stop_requests.received
+        if isinstance(error, Interrupted):
+            number = error.number
+        elif KeyboardInterrupt in (type(error), type(error.__context__)):  # Lightning turns it into an exit
+            number = signal.SIGINT
+        with suppress(OSError):  # on a full disk, the first error is the one to show
+            self.summary.write(trainer, "interrupted" if number else "failed", None if number else error)
+        if isinstance(error, Interrupted | TrainingFault):  # all processes raise these together
+            trainer.strategy.barrier()
+        if number:
+            console.print(
+                f"Interrupted after {trainer.global_step:,} updates. To go on, add --run_dir "
+                f"{self.folder.path}"
+            )
+            return 128 + number
         if not isinstance(error, InputError):
-            console.print(f"Run folder: {folder.path}")
-        if stopped_by is None:
-            raise
-        return 128 + stopped_by
-
-    summary.write(trainer, "finished")
-    if trainer.is_global_zero:
-        show_metrics(summary.metrics)
-        console.print(f"Run folder: {folder.path}")
-    return 0
-
-
-def _details(fit: Fit, trainer: Trainer) -> dict[str, Any]:
-    recipe = getattr(fit.model, "recipe", None)
-    return {
-        "splits": split_sizes(fit.datamodule),
-        "data_notes": getattr(fit.datamodule, "notes", []),
-        "device": trainer.strategy.root_device.type,
-        "precision": trainer.precision,
-        "recipe": asdict(recipe) if recipe is not None and hasattr(recipe, "resolved") else None,
-    }
-
-
-def _resolved_config(fit: Fit, trainer: Trainer) -> dict[str, Any]:
-    """Repeats the run, in a folder of its own."""
-    config = fit.as_dict()
-    del config["run_dir"]
-    if not any(isinstance(plugin, Precision) for plugin in as_list(fit.config_init.trainer.plugins)):
-        config["trainer"]["precision"] = trainer.precision
-    return config
-
-
-def _signal_behind(error: BaseException) -> int | None:
-    if isinstance(error, SIGTERMException):
-        return signal.SIGTERM
-    # Lightning turns Ctrl-C into sys.exit(1).
-    return signal.SIGINT if KeyboardInterrupt in (type(error), type(error.__context__)) else None
+            console.print(f"Run folder: {self.folder.path}")
+        raise error

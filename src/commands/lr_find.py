@@ -46,6 +46,8 @@ class LrFind(Experiment):
             max_epochs=-1,
             max_steps=self.config.steps,
             devices=1,
+            num_nodes=1,
+            strategy="auto",
             check_val_every_n_epoch=sys.maxsize,  # only once, below
             val_check_interval=None,
             limit_val_batches=_VALIDATION_BATCHES if validates else 0,

@@ -3,9 +3,10 @@
 from typing import Any
 
 import torch
-from lightning import Trainer
+from lightning import LightningModule, Trainer
 from lightning.pytorch.plugins import Precision
 
+from src.commands.processes import strategy_for
 from src.errors import InputError, require
 from src.recipe.hardware import native_precision, tune_backend
 from src.runs.checkpoints import AtomicCheckpointIO
@@ -13,7 +14,7 @@ from src.runs.checkpoints import AtomicCheckpointIO
 _AT_LEAST_ONE = ("accumulate_grad_batches", "log_every_n_steps", "check_val_every_n_epoch", "num_nodes")
 
 
-def make_trainer(options: dict[str, Any]) -> Trainer:
+def make_trainer(options: dict[str, Any], model: LightningModule | None = None) -> Trainer:
     """A Trainer with these arguments, in the device's native precision unless one is given."""
     for name in _AT_LEAST_ONE:
         value = options.get(name)
@@ -32,6 +33,7 @@ def make_trainer(options: dict[str, Any]) -> Trainer:
         plugins.append(AtomicCheckpointIO())
     options = options | {"plugins": plugins}
     try:
+        options["strategy"] = strategy_for(options, model)
         return Trainer(**options)
     except (ValueError, TypeError, RuntimeError, ImportError) as error:
         raise InputError(f"Cannot build the trainer: {error}") from error

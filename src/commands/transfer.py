@@ -25,6 +25,11 @@ class EarlierRun:
 
     def data_settings(self) -> dict[str, Any]:
         learned = getattr(self._saved.data(), "preprocessing", {})
+        # Tokens and categories are numbered by each run, so the weights would meet the wrong inputs.
+        require(
+            not {"columns", "characters"} & set(learned),
+            "--init_from takes a run on images, not tables or text.",
+        )
         return learned | ({"size": learned["height"]} if "height" in learned else {})
 
     def load_into(self, model: LightningModule) -> None:

@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
 
 from src.data.base import Splits
+from src.data.fingerprint import checksum
 from src.data.folders import files_under, visible
 from src.data.image_files import Decoder, decode_all, for_each, is_image
 from src.data.images import ImageDataModule
@@ -96,17 +97,20 @@ class ImageFolder(ImageDataModule):
         folders = {_SPLIT_NAMES.get(each.name.lower()): each for each in visible(root) if each.is_dir()}
         train = folders.get("train")
         if train is None or not any(each.is_dir() for each in visible(train)):  # "train" can be a class
-            return {"train": self._labelled(root)}
+            return {"train": self._labelled(root, is_root=True)}
         found = {name: self._labelled(folder) for name, folder in folders.items() if name}
         return {name: entries for name, entries in found.items() if entries or name == "train"}
 
-    def _labelled(self, folder: Path) -> _Labelled:
+    def _labelled(self, folder: Path, is_root: bool = False) -> _Labelled:
         files = list(files_under(folder))
         entries = [
             (path, path.relative_to(folder).parts[0])
             for path in files
             if is_image(path) and path.parent != folder
         ]
+        entries = entries or [
+            (path, folder.name) for path in files if is_image(path) and is_root
+        ]  # as for a GAN
         if strays := sorted(set(files) - {path for path, _ in entries}):
             self.notes.append(
                 f"Not images in a class's folder, so left out: {len(strays):,} files, first {strays[0]}."
@@ -122,6 +126,10 @@ class ImageFolder(ImageDataModule):
 class _Streamed(Dataset):
     def __init__(self, decoder: Decoder, paths: list[Path], labels: list[int]) -> None:
         self.decoder, self.paths, self.labels = decoder, paths, labels
+
+    @property
+    def fingerprint(self) -> str:
+        return checksum(repr([(path.name, path.stat().st_size) for path in self.paths] + self.labels))
 
     def __len__(self) -> int:
         return len(self.paths)

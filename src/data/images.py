@@ -44,7 +44,7 @@ class ImageDataModule(DataModule):
     ) -> None:
         super().__init__(**kwargs)
         require(shift >= 0, f"shift must be 0 or more, not {shift}.")
-        require(0 < val_share < 1, f"val_share must be between 0 and 1, not {val_share}.")
+        require(0 <= val_share < 1, f"val_share must be from 0 to below 1, not {val_share}.")
         self.shift, self.flip, self.val_share, self.split_seed = shift, flip, val_share, split_seed
 
         require(all(value > 0 for value in std or []), f"std must be above 0, not {std}.")
@@ -65,7 +65,12 @@ class ImageDataModule(DataModule):
             TensorDataset(*data[part]) for part in split_indices(data.tensors[1], shares, self.split_seed)
         ]
         self.learn_preprocessing(parts[0].tensors[0], Decoder(*data.tensors[0].shape[1:]))
-        return Splits(parts[0], parts[-1], test if isinstance(test, TensorDataset) else parts[1], classes)
+        return Splits(
+            parts[0],
+            parts[-1] if self.val_share else None,
+            test if isinstance(test, TensorDataset) else parts[1],
+            classes,
+        )
 
     def learn_preprocessing(self, training_images: Tensor, decoder: Decoder) -> None:
         """Unless a checkpoint has brought it."""

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from lightning.fabric.utilities.seed import pl_worker_init_function
 from torch import Tensor
 from torch.utils.data import (
     DataLoader,
@@ -49,6 +50,7 @@ def make_loader(
         "batch_size": batch_size,
         "num_workers": num_workers,
         "persistent_workers": num_workers > 0,
+        "worker_init_fn": _start_worker,
         "pin_memory": num_workers > 0 and device.type == "cuda",
         "generator": torch.Generator().manual_seed(seed),
     }
@@ -61,6 +63,10 @@ def make_loader(
     if isinstance(dataset, TensorDataset) and num_workers == 0 and _fits(dataset, device):
         dataset = TensorDataset(*(tensor.to(device) for tensor in dataset.tensors))
     sampler = _EpochSampler(len(dataset), training=augment is not None, seed=seed)
+    require(
+        len(dataset) >= sampler.num_replicas,
+        f"A split has {len(dataset)} samples, fewer than there are processes.",
+    )
     return DataLoader(
         _Batches(dataset, len(dataset), finish, seed),
         sampler=sampler,
@@ -68,6 +74,14 @@ def make_loader(
         collate_fn=_as_is,
         **options,
     )
+
+
+def skip_batches(loader: object, count: int) -> bool:
+    """Makes the next epoch start after this many batches, if the loader is one that can."""
+    if not (isinstance(loader, DataLoader) and isinstance(loader.sampler, _EpochSampler)):
+        return False
+    loader.sampler.skipped = count * (loader.batch_size or 1)
+    return True
 
 
 class _EpochSampler(DistributedSampler):
@@ -80,6 +94,7 @@ class _EpochSampler(DistributedSampler):
         world, rank = (dist.get_world_size(), dist.get_rank()) if dist.is_initialized() else (1, 0)
         super().__init__(range(size), world, rank, shuffle=training, seed=seed)  # type: ignore[arg-type]
         self.size = size
+        self.skipped = 0  # samples at the start of the next epoch that a resumed run has done
 
     def __len__(self) -> int:
         if self.shuffle:  # every process must take the same number of steps
@@ -87,12 +102,12 @@ class _EpochSampler(DistributedSampler):
         return len(range(self.rank, self.size, self.num_replicas))
 
     def __iter__(self) -> Iterator[int]:
-        order = torch.arange(self.size)
+        order, skipped, self.skipped = torch.arange(self.size), self.skipped, 0
         if self.shuffle:
             generator = torch.Generator().manual_seed(_mix(self.seed, -1 - self.epoch))
             order = torch.randperm(self.size, generator=generator) + self.epoch * self.size
             self.epoch += 1  # for loops that never call set_epoch
-        for part in order[self.rank :: self.num_replicas][: len(self)].split(
+        for part in order[self.rank :: self.num_replicas][skipped : len(self)].split(
             2**16
         ):  # a list is five times larger
             yield from part.tolist()
@@ -166,6 +181,12 @@ def _seeded_torch(seed: int, device: torch.device) -> Iterator[None]:
 def _mix(seed: int, key: int) -> int:
     """Unlike a sum, this keeps the streams of neighbouring seeds apart. Hashes of integers are stable."""
     return hash((seed, 2 * key)) % 2**32  # doubled, as -1 and -2 have the same hash
+
+
+def _start_worker(worker: int) -> None:
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()  # a signal to the whole job must leave the workers to finish the update
+    pl_worker_init_function(worker)
 
 
 def _as_is(batch: Any) -> Any:

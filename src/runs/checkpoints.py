@@ -2,7 +2,9 @@
 
 import io
 import math
+import zipfile
 from pathlib import Path
+from time import monotonic
 from typing import Any, Literal
 
 import torch
@@ -12,20 +14,28 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 
 from src.callbacks.lean import LeanCallback
 from src.checks import Finding, TrainingFault
+from src.checks.distributed import highest
 from src.checks.tensors import is_finite
 from src.errors import InputError, require, suggest
 from src.runs.folder import FORMAT, RunFolder, write_atomically
+from src.runs.metrics_file import MetricsFile
+from src.runs.signals import Interrupted, StopRequests
 from src.tasks import Task
 
 _USUAL_MONITORS = ("val/loss", "val_loss")
 
 
 class Checkpoints(LeanCallback, Checkpoint):
-    """Keeps last.ckpt, after every epoch, and best.ckpt.
+    """Keeps best.ckpt, and last.ckpt: after every epoch, on a timer, and when asked to stop.
+
+    last.ckpt is written as the next batch begins. That is the one moment at which an update, its
+    validation and every scheduler are all complete.
 
     Args:
         folder: The run's folder.
         blueprint: How to rebuild the model and the data. It is stored in every checkpoint.
+        stop_requests: The signals that have come.
+        every_minutes: The longest time between two writes of last.ckpt.
         monitor: The metric that picks best.ckpt. Unless set, the validation loss.
         mode: Whether that metric is best at its min or its max. Unless set, what the metric says.
     """
@@ -34,16 +44,39 @@ class Checkpoints(LeanCallback, Checkpoint):
         self,
         folder: RunFolder,
         blueprint: dict[str, Any],
+        stop_requests: StopRequests,
+        every_minutes: float = 10.0,
         monitor: str | None = None,
         mode: Literal["min", "max"] | None = None,
     ) -> None:
         self.folder, self.blueprint, self.monitor, self.mode = folder, blueprint, monitor, mode
+        require(every_minutes >= 0, f"every_minutes must be 0 or more, not {every_minutes}.")
+        self.stop_requests, self.every_minutes = stop_requests, every_minutes
+        self.has_ended = False  # training is over, though the test may not be
+        self._due_at = math.inf
+        self._step = 0
         self.best_metrics: dict[str, float] = {}
         self._best_score: float | None = None
 
     @property
     def best_model_path(self) -> str:
         return str(self.folder.best) if self.folder.best.exists() else ""
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._due_at, self._step = monotonic() + 60 * self.every_minutes, trainer.global_step
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if trainer.global_step == self._step and batch_idx:  # gradients are being accumulated
+            return
+        self._step = trainer.global_step
+        request = highest(self.stop_requests.received or monotonic() >= self._due_at)
+        if request:
+            self._save(trainer, self.folder.last)
+            self._due_at = monotonic() + 60 * self.every_minutes
+        if request > 1:  # a signal's number, not the timer
+            raise Interrupted(request)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         # Lightning validates only when one is due, so the last weights might never compete for best.
@@ -66,11 +99,17 @@ class Checkpoints(LeanCallback, Checkpoint):
             self._save(trainer, self.folder.best)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._save(trainer, self.folder.last)
+        self._due_at = 0.0
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._best_score is None and not self.best_metrics:
             self._save(trainer, self.folder.best)
+        self.has_ended = True
+        self._save(trainer, self.folder.last)
+
+    def load_best(self, trainer: Trainer) -> None:
+        """Not through ckpt_path, which would also turn the callbacks back to that moment."""
+        trainer.lightning_module.load_state_dict(read_checkpoint(self.folder.best)["state_dict"])
 
     def _score(self, trainer: Trainer) -> float | None:
         """Lower is better."""
@@ -93,17 +132,25 @@ class Checkpoints(LeanCallback, Checkpoint):
                 raise TrainingFault(
                     Finding("non-finite-gradient", "error", trainer.global_step, name, message, fix)
                 )
+        for logger in trainer.loggers:
+            if isinstance(logger, MetricsFile):
+                logger.flush()
         trainer.save_checkpoint(path, weights_only=False)
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         hardware = {"device": trainer.strategy.root_device.type, "precision": trainer.precision}
-        checkpoint["surefit"] = {"format": FORMAT, **self.blueprint, **hardware}
+        checkpoint["surefit"] = {"format": FORMAT, **self.blueprint, **hardware, "has_ended": self.has_ended}
         # They repeat the blueprint, and can hold objects that would not load with weights_only=True.
         for key in ("hyper_parameters", "datamodule_hyper_parameters"):
             if not _is_plain(checkpoint.get(key)):
                 del checkpoint[key]
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        trainer.should_stop = self.has_ended  # Lightning forgets that a run had stopped early
 
     def state_dict(self) -> dict[str, Any]:
         return {"best_score": self._best_score, "best_metrics": self.best_metrics}
@@ -132,6 +179,9 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """Reads a checkpoint of this project, and runs no code from it."""
     try:
+        with zipfile.ZipFile(path) as archive:  # torch would load flipped bits without a word
+            if (member := archive.testzip()) is not None:
+                raise zipfile.BadZipFile(member)
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged file can raise anything
         raise InputError(f"{path} is damaged, or holds more than tensors and plain values.") from error

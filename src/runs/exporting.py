@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from src.errors import import_extra, require
 from src.tasks import Task
 
-_TOLERANCE = 1e-3  # of the outputs' size; other kernels round differently
+_TOLERANCE = 1e-3  # of the outputs' spread; other kernels round differently
 _Runner = Callable[[Tensor], Tensor]
 
 
@@ -45,13 +45,16 @@ def export(task: Task, input_shape: Sequence[int] | None, kind: str) -> tuple[by
         expected = module(inputs)
         difference = (run(inputs) - expected).abs().max().item()
         require(
-            difference <= _TOLERANCE * max(1.0, expected.abs().max().item()),
+            difference
+            <= _TOLERANCE
+            * max(1.0, expected.abs().max().item() / 100, (expected.max() - expected.min()).item()),
             f"The exported model differs from the run by {difference:.2g}, so nothing was written. "
             "Look for randomness in eval mode, or for control flow that depends on the data.",
         )
         largest = max(largest, difference)
     return content, {
-        "format": kind,
+        "format": 1,
+        "kind": kind,
         "input": {"shape": [None, *example.shape[1:]], "dtype": str(example.dtype).removeprefix("torch.")},
         "output": {"shape": [None, *expected.shape[1:]], "meaning": task.output_meaning},
         "largest_difference": largest,

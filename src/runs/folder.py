@@ -2,6 +2,10 @@
 
 import json
 import os
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -9,9 +13,11 @@ from typing import Any
 
 import yaml
 
-from src.errors import InputError, require
+from src.checks.findings import log
+from src.errors import InputError
 
 FORMAT = 1  # of summary.json and of checkpoints
+_LOCK = ".lock"
 
 
 class RunFolder:
@@ -39,27 +45,59 @@ class RunFolder:
                     raise _unwritable(path, error) from error
         return cls(path)
 
-    def status(self) -> str | None:
+    def read_summary(self) -> dict[str, Any]:
         try:
-            return json.loads(self.summary.read_bytes())["status"]
-        except (OSError, ValueError, KeyError, TypeError):
-            return None
+            return dict(json.loads(self.summary.read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return {}
 
-    def check_is_free(self) -> None:
-        require(
-            not (self.last.exists() or self.best.exists() or self.status() == "finished"),
-            f"{self.path} already holds a run, which is left as it is. Choose another --run_dir.",
-        )
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """The system drops this lock however its process ends. Forked workers do not hold it."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            file = (self.path / _LOCK).open("a")
+        except OSError as error:
+            raise _unwritable(self.path, error) from error
+        with file:
+            try:
+                _lock(file.fileno())
+            except (BlockingIOError, PermissionError) as error:
+                raise InputError(
+                    f"Another job is writing to {self.path}. Wait for it, or choose another --run_dir."
+                ) from error
+            except OSError as error:
+                log.warning(
+                    "%s cannot be locked (%s), so keep other jobs out of it.", self.path, error.strerror
+                )
+            yield
 
-    def create(self, config: dict[str, Any]) -> None:
+    def prepare(self, config: dict[str, Any], is_resumed: bool) -> None:
         try:
             self.last.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(
                 self.config, yaml.safe_dump(config, sort_keys=False, allow_unicode=True).encode()
             )
-            self.metrics.unlink(missing_ok=True)
+            self.summary.unlink(missing_ok=True)  # it describes an attempt that is over
+            if not is_resumed:
+                self.best.unlink(missing_ok=True)
         except OSError as error:
             raise _unwritable(self.path, error) from error
+
+    def remove_if_empty(self) -> None:
+        if {entry.name for entry in self.path.iterdir()} <= {_LOCK}:
+            shutil.rmtree(self.path)
+
+
+def _lock(descriptor: int) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def write_atomically(path: Path, content: bytes | memoryview) -> None:

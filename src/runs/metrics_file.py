@@ -42,7 +42,7 @@ class MetricsFile(Logger):
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         if self._row.get("step") != (step or 0):
-            self._flush()
+            self.flush()
         self._row |= {
             name: value.item() if hasattr(value, "item") else value for name, value in metrics.items()
         }
@@ -50,9 +50,14 @@ class MetricsFile(Logger):
 
     @rank_zero_only
     def finalize(self, status: str) -> None:
-        self._flush()
+        self.flush()
 
-    def _flush(self) -> None:
+    def keep_before(self, step: int) -> None:
+        """Drops the rows that a resumed run is about to write again."""
+        if self._path.exists():
+            self._rewrite([row for row in read_metrics(self._path) if int(row["step"]) < step])
+
+    def flush(self) -> None:
         row, self._row = self._row, {}
         if not row:
             return

@@ -18,6 +18,8 @@ class FineTuning(Classification):
             disturb the body.
     """
 
+    has_unused_parameters = True  # for DDP, while the body is frozen
+
     def __init__(
         self,
         net: nn.Module,
@@ -43,5 +45,3 @@ class FineTuning(Classification):
         # A frozen body must also be in eval mode, or BatchNorm would go on changing its statistics.
         learns = self.current_epoch >= self.frozen_epochs
         self.net.get_submodule("body").requires_grad_(learns).train(learns)
-
-    on_train_start = on_train_epoch_start  # a run that resumes within an epoch gets only this hook

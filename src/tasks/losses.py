@@ -45,4 +45,4 @@ class TrainingLosses:
         for name, losses in unlogged.items():
             # Lightning has divided the main loss by the number of batches in an update.
             factor = module.trainer.accumulate_grad_batches if name == "loss" else 1
-            module.log(f"train/{name}", torch.stack(losses).float().nanmean() * factor)
+            module.log(f"train/{name}", torch.stack(losses).float().nanmean() * factor, sync_dist=True)

@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from .. import graph
+from ..distributed import highest
 from ..events import Backward, Rule, Update
 from ..findings import Report, log
-from ..observer import Observer
+from ..observer import Observer, parameters_of
 from ..randomness import TorchRandomState
 from ..replay import Origin, Pass, backward_origin, forward_origin
 from ..tensors import device_of, is_finite, tensors_in
@@ -38,6 +39,7 @@ class NonFinite(Rule):
         self.max_skips, self.folder = max_skips, folder
         self.skips = 0
         self.repeat: Callable[[Any, int], Any] | None = None  # runs the step of a Lightning module again
+        self._is_shared = report.unshared is not None
         self._device = device_of(run.model)
         self._passes: list[Pass] = []  # since the last update
         self._step_of_passes = 0
@@ -66,33 +68,44 @@ class NonFinite(Rule):
     def check_loss(self, value: float, loss: Tensor | None) -> None:
         if not math.isfinite(value):
             self._bad_loss = value
-            if self.skips >= self.max_skips:
+            if (
+                self.skips >= self.max_skips and not self._is_shared
+            ):  # or the others would wait for this backward
                 self.explain_loss(value, self._passes[-1:], loss)
 
     def screen_update(self, update: Update) -> None:
         bad_loss, self._bad_loss = self._bad_loss, None
         loss, self._last_loss = self._last_loss, None
-        if bad_loss is None and math.isfinite(update.norm):
+        is_loss_sound = not (highest(bad_loss is not None) if self._is_shared else bad_loss is not None)
+        if is_loss_sound and math.isfinite(update.norm):
             self._overflows = 0
             self._healthy_updates += 1
             return
-        if bad_loss is None and update.clip is None and update.scale is None and not _non_finite(update):
+        if is_loss_sound and update.clip is None and update.scale is None and not _non_finite(update):
             return  # only the norm overflowed, and nothing depends on it
-        if bad_loss is None and update.scale is not None:
+        if is_loss_sound and update.scale is not None:
             self._overflows += 1
             if self._overflows < _MOST_OVERFLOWS:
                 return
         if self.skips < self.max_skips:
             self._skip(update)
-        elif bad_loss is None:
+            return
+        if is_loss_sound:
             self._explain_gradient(update, loss)
+        elif bad_loss is not None and self._is_shared:
+            self.explain_loss(bad_loss, self._passes, None)
+        if self._is_shared:  # the finding is raised once the batch is over
+            self._withdraw(update)
+
+    def _withdraw(self, update: Update) -> None:
+        update.is_applied = False
+        for parameter in parameters_of(update.optimizer):
+            parameter.grad = None  # every optimiser passes over such a parameter, and keeps its state
+        self._restore_buffers()
 
     def _skip(self, update: Update) -> None:
         self.skips += 1
-        update.is_applied = False
-        for parameter in update.parameters:
-            parameter.grad = None  # every optimiser passes over such a parameter, and keeps its state
-        self._restore_buffers()
+        self._withdraw(update)
         if self.skips == 1:
             log.warning(
                 "Skipping the non-finite update %d. Up to %d are skipped.", self.run.step, self.max_skips

@@ -20,7 +20,8 @@ ENCODING = (
     "The input holds the features of `columns`, in order. A number, a boolean (0 or 1) or a date (days since "
     "1970, UTC) gives asinh((value - centre) / scale); then the sine and cosine of 2 pi value / period for "
     "each of `periods`; all 0 if it is missing; then, if `flags_missing`, 1 if it is missing. A category, "
-    "trimmed and in lower case, gives 1 for the entry of `categories` that it equals (null for missing)."
+    "trimmed, in lower case and with 3 for 3.0, gives 1 for the entry of `categories` that it equals (null "
+    "for missing). Empty cells, NA, N/A, NaN, null and ? are missing."
 )
 
 
@@ -47,7 +48,7 @@ def _is_identifier(name: str, numbers: np.ndarray) -> bool:
     numbers = numbers[~np.isnan(numbers)]
     if len(numbers) < 20 or (numbers % 1).any() or len(np.unique(numbers)) < _NEARLY_ALL * len(numbers):
         return False
-    is_named_so = re.search(r"(?i:(^|[\W_])(id|key|index|no|nr|row|unnamed)([\W_]|$))|[a-z]I[dD]$", name)
+    is_named_so = re.search(r"(?i:(^|[\W_])id([\W_]|$)|^(key|index|no|nr|row|unnamed.*)$)|[a-z]I[dD]$", name)
     return bool(is_named_so) or np.ptp(numbers) < 1.1 * len(numbers)
 
 

@@ -41,6 +41,8 @@ def load_splits(table: "Table", path: Path, target: str) -> Splits:
 
     targets = _numbers(values, target) if table.regression else _class_indices(values, target, learned)
     has_target = ~np.isnan(targets)
+    if not table.regression and values.texts(target).nunique() > len(learned["classes"]):
+        table.notes.append("Classes that differ only in letter case count as one.")
     require(
         has_target.sum() >= _FEWEST_ROWS,
         f"{path} has {has_target.sum()} rows with a {target!r}. It needs {_FEWEST_ROWS}.",
@@ -51,9 +53,7 @@ def load_splits(table: "Table", path: Path, target: str) -> Splits:
     learned["rows_without_target"] = int((~has_target).sum())
 
     if "columns" in learned:
-        kinds = {
-            cells.find(c["name"], "which the model was trained with"): c["kind"] for c in learned["columns"]
-        }
+        kinds = {cells.find(name, "which the run had"): kind for name, kind in learned["read_as"].items()}
     else:
         others = sorted((name for name in cells.frame if name != target), key=name_key)
         kinds = {name: kinds.get(name) or roles.get(name) or columns.kind_of(values, name) for name in others}
@@ -70,13 +70,21 @@ def load_splits(table: "Table", path: Path, target: str) -> Splits:
 
     if "columns" not in learned:
         found = {name: columns.learn(name, kinds[name], parsed[name].iloc[parts[0]]) for name in parsed}
+        learned["read_as"] = {name: kinds[name] for name in parsed}  # the split depends on these
         kinds |= {name: "constant" for name, column in found.items() if column is None}
         learned |= {
             "target": target,
             "columns": [column for column in found.values() if column],
             "day_first": values.day_first,
+            "decimal": values.decimal_seen,
         }
-        learned |= {"identifiers": [name for name, kind in kinds.items() if kind == "an identifier"]}
+        learned |= {
+            "identifiers": [
+                name
+                for name, kind in kinds.items()
+                if kind in ("an identifier", "dropped", "the group", "the time")
+            ]
+        }
         learned["encoding"] = columns.ENCODING
         table.notes += _describe(kinds, parsed)
         require(
@@ -85,6 +93,11 @@ def load_splits(table: "Table", path: Path, target: str) -> Splits:
         if table.regression:
             training = targets[parts[0]]
             require(np.ptp(training) > 0, f"{path}: the target {target!r} is always {training[0]:g}.")
+            require(
+                training.std() > 1e-5 * abs(training.mean()),
+                f"{path}: the target {target!r} varies too little beside its size for float32. Subtract its "
+                "mean.",
+            )
             learned["target_scale"] = [float(training.mean()), float(training.std())]
     features, learned["features"] = _features(values, parsed, learned["columns"])
     all_targets = torch.tensor(np.nan_to_num(targets), dtype=labels.dtype)
@@ -117,7 +130,9 @@ def _read(table: "Table", path: Path, expected: list[str]) -> Values:
     cells = read_cells(path, expected, table.sheet)
     table.notes += cells.notes
     day_first = table.preprocessing.get("day_first") if table.day_first is None else table.day_first
-    return Values(cells, table.decimal, day_first, table.missing)
+    values = Values(cells, table.decimal, day_first, table.missing)
+    values.decimal_seen = table.preprocessing.get("decimal")
+    return values
 
 
 def _named_columns(table: "Table") -> Iterator[tuple[str, str, str]]:

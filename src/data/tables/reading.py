@@ -182,7 +182,7 @@ def _assemble(path: Path, rows: Iterator[_Row], expected: Sequence[str]) -> Cell
         len(header) :
     ]
     frame = frame.drop(columns=[name for name in unnamed if (frame[name].str.strip() == "").all()])
-    while len(frame) > 1 and _is_footer(frame.iloc[-1].tolist()):
+    while len(frame) > 1 and _ends_in_footer(frame):
         notes.append(f"Row {frame.index[-1]} is a footer, and is left out.")
         frame = frame.iloc[:-1]
     if short := [number for number in short if number <= frame.index[-1]]:
@@ -212,10 +212,12 @@ def _reach(cells: list[str]) -> int:
     return next((index for index in range(len(cells), 0, -1) if cells[index - 1].strip()), 0)
 
 
-def _is_footer(cells: list[str]) -> bool:
-    first, *rest = (cell.strip() for cell in cells)
-    is_remark = not any(rest) and len(rest) > 1 and (" " in first or first.startswith("#"))
-    return is_remark or first.casefold().rstrip(":") in ("total", "totals", "grand total", "sum")
+def _ends_in_footer(frame: pd.DataFrame) -> bool:
+    first, *rest = (cell.strip() for cell in frame.iloc[-1])
+    reads_as_remark = first.count(" ") >= 2 or ": " in first or first.startswith("#")
+    is_total = first.casefold().rstrip(":") in ("total", "totals", "grand total", "sum")
+    is_footer = (reads_as_remark and len(rest) > 1 and not any(rest)) or is_total
+    return is_footer and not (frame.iloc[:-1, 0].str.strip() == first).any()  # or it is a category
 
 
 def _names(path: Path, header: list[str]) -> list[str]:

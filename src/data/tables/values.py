@@ -62,6 +62,10 @@ class Values:
     ) -> None:
         self.cells, self.decimal, self.day_first = cells, decimal, day_first
         self._missing = [*_MISSING, *(text.strip().lower() for text in missing)]
+        self._sentinels = (
+            pd.to_numeric(pd.Series(missing, dtype=str), errors="coerce").dropna().to_numpy(float)
+        )
+        self.decimal_seen: str | None = None  # in this file, or in the one that the run was trained on
         self._distinct = cache(self._distinct_texts)
         self._readings = cache(self._numbers_by_decimal)
 
@@ -79,7 +83,12 @@ class Values:
 
     def has_value(self, name: str) -> np.ndarray:
         codes, _, lowered = self._distinct(name)
-        return ~lowered.isin([*self._missing, *_NO_VALUE]).to_numpy()[codes]
+        is_missing = lowered.isin([*self._missing, *_NO_VALUE]).to_numpy()
+        if len(self._sentinels):  # -999 is also written -999.0
+            is_missing = is_missing | np.isin(list(self._readings(name).values()), self._sentinels).any(
+                axis=0
+            )
+        return ~is_missing[codes]
 
     def booleans(self, name: str) -> np.ndarray:
         codes, _, lowered = self._distinct(name)
@@ -97,6 +106,7 @@ class Values:
             decimal = self._decimal_of_file(
                 name, int(np.flatnonzero(np.isfinite(point) & (point != comma))[0])
             )
+        self.decimal_seen = decimal or self.decimal_seen
         numbers = (comma if decimal == "," else point)[self._distinct(name)[0]]
         return np.where(self.has_value(name), numbers, np.nan)
 
@@ -180,10 +190,8 @@ class Values:
         ]
         shown = set(map(self._decimal_shown, numeric)) - {None}
         text = self._distinct(name)[1][example]
-        if len(shown) == 1:
-            return str(shown.pop())
-        if self.decimal is not None:
-            return self.decimal
+        if known := self.decimal or (shown.pop() if len(shown) == 1 else self.decimal_seen):
+            return known
         if self.cells.delimiter in (",", None) or (self.cells.delimiter != ";" and "," not in text):
             return "."
         raise InputError(

@@ -1,0 +1,105 @@
+"""Decides whether the run in a folder may go on under the config and data at hand."""
+
+from collections.abc import Callable, Iterator
+from fnmatch import fnmatch
+from typing import Any
+
+from src.errors import InputError, require
+from src.runs.checkpoints import read_checkpoint
+from src.runs.folder import RunFolder
+
+_LENGTHS = ("trainer.max_epochs", "trainer.max_steps", "trainer.max_time")
+# These leave the weights as they would have been. The data's content is compared apart from its path.
+_HARMLESS = (
+    *("data.num_workers", "data.eval_batch_size", "data.path", "guards.*", "checkpoints.every_minutes"),
+    *("trainer.log_every_n_steps", "trainer.logger*", "trainer.enable_*", "trainer.profiler*"),
+    *("trainer.num_sanity_val_steps", "trainer.accelerator"),
+)
+
+
+class EarlierAttempt:
+    """What a folder holds of a run that was started before."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        summary = folder.read_summary()
+        self.is_finished = summary.get("status") == "finished"
+        self.exists = folder.last.exists()
+        require(
+            self.exists or not (self.is_finished or summary.get("has_checkpoint")),
+            f"{folder.path} holds a run whose {folder.last.name} is gone, so it cannot go on. It is left as "
+            "it is: choose another --run_dir.",
+        )
+        try:
+            checkpoint = read_checkpoint(folder.last) if self.exists else {}
+        except InputError as error:
+            raise InputError(
+                f"{error} The run cannot go on from it: restore a copy, or choose another --run_dir."
+            ) from error
+        self.record = checkpoint.get("surefit", {})
+        self.step, self.epoch = checkpoint.get("global_step", 0), checkpoint.get("epoch", 0)
+        self.processes = len(checkpoint.get("positions", []))
+        loop = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.state_dict", {})
+        self.logged_steps = loop.get("_batches_that_stepped", 0)
+        self.changes: list[str] = []
+        self.is_lengthened = False
+
+    def compare_config(self, config: dict[str, Any], is_default: Callable[[str], bool]) -> None:
+        """Refuses a change that would make the run a blend of two. Notes the others in `changes`."""
+        if not self.exists:
+            return
+        before, now = dict(flatten(self.record["config"])), dict(flatten(config))
+        refused: list[str] = []
+        for key in before | now:
+            # A key that the run never had comes from a later version, unless it was set on purpose.
+            if before.get(key) == now.get(key) or (key not in before and is_default(key)):
+                continue
+            change = f"{key} was {before.get(key)}, and is now {now.get(key)}"
+            is_sound = key in _LENGTHS or any(fnmatch(key, pattern) for pattern in _HARMLESS)
+            (self.changes if is_sound else refused).append(change)
+            self.is_lengthened |= key in _LENGTHS
+        require(
+            not refused,
+            f"The run in {self.folder.path} has another config, and is left as it is: "
+            f"{'; '.join(sorted(refused)[:3])}.\nUndo the change to go on with it, or choose another "
+            "--run_dir.",
+        )
+        if self.is_lengthened:
+            epochs, steps = now["trainer.max_epochs"] or -1, now["trainer.max_steps"]
+            require(
+                not (0 <= epochs <= self.epoch or 0 <= steps <= self.step),
+                f"The run in {self.folder.path} has done {self.epoch} epochs and {self.step:,} updates, so "
+                f"it can only be made longer than that: {'; '.join(self.changes)}.",
+            )
+
+    def compare_data(self, fingerprint: dict[str, str] | None, processes: int) -> None:
+        if not self.exists:
+            return
+        before, now = self.record["fingerprint"] or {}, fingerprint or {}
+        changed = [
+            f"{name} was {before.get(name)}, and is now {now.get(name)}"
+            for name in before | now
+            if before.get(name) != now.get(name)
+        ]
+        require(
+            not changed,
+            f"The data has changed since the run in {self.folder.path} began: {'; '.join(changed[:1])}."
+            "\nRestore it to go on with that run, or choose another --run_dir.",
+        )
+        require(
+            processes == self.processes,
+            f"The run in {self.folder.path} had {self.processes} processes, and cannot go on with "
+            f"{processes}.",
+        )
+
+
+def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Keyed like the flags."""
+    if isinstance(value, dict) and value:
+        for name, item in value.items():
+            yield from flatten(item, key if name == "init_args" else f"{key}.{name}".lstrip("."))
+    elif isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+        for index, item in enumerate(value):
+            yield from flatten(item, f"{key}[{index}]")
+    else:
+        yield key, value
