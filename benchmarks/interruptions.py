@@ -25,13 +25,14 @@ _AVERAGE = f"--config {CONFIGS}/overlays/weight_average.yaml"
 _TINY_CNN = "--model.net.channels [4,8] --model.net.hidden 16"
 # Between them: dropout, augmentation, workers, accumulation, weight averaging, freezing and two optimisers.
 SCENARIOS = {
-    "digits": f"{_TINY_CNN} --data.shift 1 --trainer.accumulate_grad_batches 3 --trainer.max_epochs 3 {_AVERAGE}",
+    "digits": f"{_TINY_CNN} --data.shift 1 --trainer.accumulate_grad_batches 3 "
+    f"--trainer.max_epochs 3 {_AVERAGE}",
     "table": "--data.path DATA/table.csv --data.target fruit --model.net.members 2 --model.net.hidden [16] "
     "--trainer.max_epochs 2 --trainer.val_check_interval 15",
     "table_regression": "--data.path DATA/table.csv --data.target price --model.net.members 2 "
     f"--model.net.hidden [16] --trainer.max_epochs 2 {_AVERAGE}",
-    "image_folder": f"--data.path DATA/pictures --data.size 8 --data.batch_size 4 {_TINY_CNN} --data.flip true "
-    "--data.memory_mb 0 --data.num_workers 2 --trainer.max_epochs 3",
+    "image_folder": f"--data.path DATA/pictures --data.size 8 --data.batch_size 4 {_TINY_CNN} "
+    "--data.flip true --data.memory_mb 0 --data.num_workers 2 --trainer.max_epochs 3",
     "finetune": "--data.path DATA/pictures --data.size 16 --data.batch_size 4 --trainer.max_epochs 3 "
     "--model.net.name test_resnet.r160_in1k --model.net.pretrained false",
     "language_model": "--data.path DATA/text.txt --data.context 16 --model.net.layers 1 --model.net.width 16 "
@@ -41,9 +42,7 @@ SCENARIOS = {
 
 # Each process is forked from a server that has done the imports, which saves seconds on every start.
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
-    ["src.commands.fit", "sklearn.datasets", "timm", "torch.utils.tensorboard", __spec__.name]
-)
+_FORKS.set_forkserver_preload(["src.commands.fit", "sklearn.datasets", "timm", "torch.utils.tensorboard"])
 
 
 def write_data(folder):
@@ -147,7 +146,7 @@ class Twin:
         return job
 
     def disturb(self, number, generator):
-        """Whether a run that was stopped by the signal ended as its twin did. None if the signal came too late."""
+        """Whether a run that the signal stopped ended as its twin did. None if the signal came too late."""
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             job = self._start(folder, "--checkpoints.every_minutes", str(generator.choice([0, 0.002, 10])))

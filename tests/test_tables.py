@@ -88,6 +88,7 @@ def test_the_run_says_how_it_understood_each_column():
     frame.to_csv(FILE, index=False)
     table = Table(str(FILE), "fruit", drop="price")
     assert table.splits.classes == ["apple", "pear", "quince"]
+    assert table.notes.pop().startswith("Classes: apple (")
     assert set(table.notes) == {
         "Rows without a target, left out: 2, first row 12.",
         "As number: seeds, weight g (2 missing).",
@@ -183,6 +184,7 @@ def test_a_new_file_is_read_by_the_training_runs_preprocessing():
             "",
             "row 2, column 'seeds': 'many'",
         ),
+        (with_column("seeds", lambda n: n if n > 1500 else "unknown"), "", "'unknown' is not a number"),
         (lambda frame: FILE.write_bytes(b"PAR1 and no more"), "", "damaged Parquet"),
         (lambda frame: FILE.write_bytes(bytes(range(256)) * 9), "", "not a text file"),
     ],

@@ -76,6 +76,7 @@ class Experiment(LightningCLI):
         require(wants_help or flags, f"Give a config: {parser.prog} --config configs/digits.yaml")
         if flags and not flags[0].startswith("-"):
             raise InputError(f"A config comes after its flag: {parser.prog} --config {flags[0]}")
+        flags = _configs_first(flags)
         for path in _config_paths(flags):
             _check_file(path)
         try:
@@ -157,6 +158,16 @@ def _as_input_error() -> Iterator[None]:
                 "classes=[…] to Splits."
             ) from error
         raise
+
+
+def _configs_first(flags: list[str]) -> list[str]:
+    """So that a flag always overrides the files. By itself the parser lets a later file undo it in silence."""
+    names = ("--config", "-c")
+    is_config = [
+        flag.partition("=")[0] in names or before in names
+        for before, flag in zip(["", *flags], flags, strict=False)
+    ]
+    return [flag for _, flag in sorted(zip(is_config, flags, strict=True), key=lambda pair: not pair[0])]
 
 
 def _config_paths(flags: list[str]) -> Iterator[Path]:

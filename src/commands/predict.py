@@ -31,6 +31,15 @@ def main(args: list[str]) -> int:
     task, data = saved.model(), saved.data(**options.data)
     if not isinstance(task, Task):
         raise InputError(f"{type(task).__name__} is not a Task, so it cannot read files. Use src.runs.load.")
+    trained_on = Path(str(getattr(data, "path", None))).expanduser()
+    require(
+        not (output.exists() and trained_on.exists() and output.samefile(trained_on)),
+        "--output would overwrite the run's data.",
+    )
+    require(
+        output.suffix.lower() not in (".xlsx", ".xls", ".parquet"),
+        "Predictions are written as CSV. Name --output so.",
+    )
     request = Request(data, source or None, options.length, options.temperature, options.seed_everything)
     write_output(output, task.to(device_type_for("auto")).predict_file(request))
     for note in getattr(data, "notes", []):

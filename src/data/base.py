@@ -9,6 +9,7 @@ from lightning import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
+from src.checks.findings import listing
 from src.data.loading import make_loader
 from src.errors import InputError, require
 
@@ -161,3 +162,9 @@ class DataModule(LightningDataModule):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.preprocessing = dict(state_dict["preprocessing"])
+
+
+def describe_classes(classes: Sequence[Any], labels: Tensor) -> str:
+    """A note that shows at a glance when something has been taken for a class."""
+    counts = labels.bincount(minlength=len(classes)).tolist()
+    return f"Classes: {listing([f'{name} ({count:,})' for name, count in zip(classes, counts, strict=True)], most=11)}."

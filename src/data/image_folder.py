@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 from typing import Any, Literal
 
@@ -5,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
 
-from src.data.base import Splits
+from src.data.base import Splits, describe_classes
 from src.data.fingerprint import checksum
 from src.data.folders import files_under, visible
 from src.data.image_files import Decoder, decode_all, for_each, is_image
@@ -68,6 +69,7 @@ class ImageFolder(ImageDataModule):
             if name not in found
         }
         labels = torch.tensor([indices[label] for _, label in found["train"]])
+        self.notes.append(describe_classes(classes, labels))
         parts = split_indices(labels, list(absent.values()), self.split_seed)
         found |= {
             name: [found["train"][i] for i in part]
@@ -94,7 +96,11 @@ class ImageFolder(ImageDataModule):
         return Splits(datasets["train"], datasets.get("val"), datasets.get("test"), classes)
 
     def _find_splits(self, root: Path) -> dict[str, _Labelled]:
-        folders = {_SPLIT_NAMES.get(each.name.lower()): each for each in visible(root) if each.is_dir()}
+        folders = {
+            _SPLIT_NAMES.get(re.split(r"[-_ ]", each.name.lower().removesuffix("_set"))[-1]): each
+            for each in visible(root)
+            if each.is_dir()
+        }
         train = folders.get("train")
         if train is None or not any(each.is_dir() for each in visible(train)):  # "train" can be a class
             return {"train": self._labelled(root, is_root=True)}
@@ -113,7 +119,8 @@ class ImageFolder(ImageDataModule):
         ]  # as for a GAN
         if strays := sorted(set(files) - {path for path, _ in entries}):
             self.notes.append(
-                f"Not images in a class's folder, so left out: {len(strays):,} files, first {strays[0]}."
+                f"Left out, as not in a known image format or not in a class's folder: {len(strays):,} "
+                f"files, first {strays[0]}."
             )
         return entries
 

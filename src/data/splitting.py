@@ -48,7 +48,7 @@ def split_groups(groups: Tensor, labels: Tensor, shares: list[float], seed: int 
     _, members = groups.unique(return_inverse=True)
     count = int(members.max()) + 1
     require(
-        count > sum(map(bool, shares)), f"There are {count} groups, which is too few to give each split one."
+        count > sum(map(bool, shares)), f"--data.group needs a group for each split, and has only {count}."
     )
     of_group = labels.new_zeros(count).scatter(0, members, labels)
     can_stratify = torch.equal(of_group[members], labels) and count >= 3 * len(labels.unique())

@@ -44,7 +44,8 @@ class CNN(nn.Module):
             inputs, height, width = outputs, height // 2, width // 2
         require(
             height and width,
-            f"Images of {list(input_shape[1:])} cannot be halved {len(channels)} times. List fewer channels.",
+            f"Images of {list(input_shape[1:])} cannot be halved {len(channels)} times. Raise --data.size, "
+            "or list fewer channels.",
         )
         self.body = nn.Sequential(
             *layers,

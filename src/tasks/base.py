@@ -162,9 +162,11 @@ class Task(LightningModule):
 
     def predict_file(self, request: Request) -> bytes:
         """What `predict` writes: a CSV with a row for each input."""
-        if request.input is None or not isinstance(request.data, DataModule):
+        if request.input is None:
+            raise InputError("Give the files to predict on with --input.")
+        if not isinstance(request.data, DataModule):
             raise InputError(
-                "Give the files to predict on with --input. The run's data must be a DataModule."
+                f"{type(request.data).__name__} is no src.data.DataModule, so it cannot read files."
             )
         inputs = request.data.read_inputs(request.input)
         with torch.inference_mode():

@@ -14,7 +14,7 @@ Column = dict[str, Any]  # plain values, since it travels in checkpoints and exp
 _MOST_CATEGORIES = 100
 _NEARLY_ALL = 0.95
 _CYCLES = {"year": 365.2425, "week": 7.0, "day": 1.0}  # in days
-_REMEDY = "Correct it, list it in --data.missing, or leave the column out with --data.drop."
+_REMEDY = "Correct it, or see --data.missing, --data.kinds and --data.drop."
 
 ENCODING = (
     "The input holds the features of `columns`, in order. A number, a boolean (0 or 1) or a date (days since "
@@ -34,7 +34,9 @@ def kind_of(values: Values, name: str) -> Kind | str:
     if not np.isnan(values.booleans(name)[values.has_value(name)]).any():
         return "boolean"
     share = values.number_share(name)
-    if share == 1 or (share >= _NEARLY_ALL and distinct > 10):
+    if share == 1 or (
+        distinct > 10 and (share >= _NEARLY_ALL or (share > 0.5 and values.count_words(name) <= 3))
+    ):
         return "an identifier" if _is_identifier(name, values.numbers(name)) else "number"
     if values.date_share(name) >= _NEARLY_ALL:
         return "date"

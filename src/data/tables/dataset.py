@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from src.data.base import Inputs, Splits
+from src.data.base import Inputs, Splits, describe_classes
 from src.data.splitting import split_groups, split_in_order, split_indices
 from src.data.tables import columns
 from src.data.tables.reading import name_key, read_cells
@@ -62,7 +62,9 @@ def load_splits(table: "Table", path: Path, target: str) -> Splits:
     )
 
     # In the order of their content, so that the order of the file changes nothing.
-    content = pd.util.hash_pandas_object(parsed.assign(**{target: targets}), index=False).to_numpy()
+    content = pd.util.hash_pandas_object(
+        parsed.loc[:, parsed.nunique(dropna=False) > 1].assign(**{target: targets}), index=False
+    ).to_numpy()
     rows = np.flatnonzero(has_target)
     rows = rows[np.argsort(content[rows], kind="stable")]
     labels = torch.tensor(targets[rows], dtype=torch.float32 if table.regression else torch.long)
@@ -105,6 +107,8 @@ def load_splits(table: "Table", path: Path, target: str) -> Splits:
         TensorDataset(features[part], all_targets[part]) if len(part) else None for part in parts
     )
     assert train is not None
+    if not table.regression:
+        table.notes.append(describe_classes(learned["classes"], labels))
     return Splits(train, val, test, learned.get("classes"))
 
 
@@ -116,6 +120,10 @@ def read_inputs(table: "Table", path: Path) -> Inputs:
     parsed = pd.DataFrame({name: columns.parse(values, name, kind) for name, kind in kinds.items()})
     for column, name in zip(learned["columns"], kinds, strict=True):
         unseen = parsed[name].dropna().loc[lambda keys, c=column: ~keys.isin(c.get("categories", keys))]
+        if parsed[name].hasnans and not (column.get("flags_missing") or None in column.get("categories", [])):
+            table.notes.append(
+                f"{name!r} was never missing in training, but is in {parsed[name].isna().sum():,} rows."
+            )
         if len(unseen):
             table.notes.append(
                 f"Rare or new categories in {name!r}, such as {unseen.iloc[0]!r}: {len(unseen):,} rows."

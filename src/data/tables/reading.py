@@ -99,7 +99,7 @@ def _excel_rows(path: Path, sheet: str | None) -> Iterator[_Row]:
 
 
 def _choose_sheet(path: Path, book: Any, name: str | None) -> Any:
-    if name is not None:
+    if name is not None and len(book.sheetnames) > 1:
         require(name in book.sheetnames, f"{path} has no sheet {name!r}. {suggest(name, book.sheetnames)}")
         return book[name]
 

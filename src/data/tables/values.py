@@ -29,6 +29,8 @@ _NO_VALUE = (
     "#div/0!",
     "#value!",
     "#ref!",
+    "#num!",
+    "0000-00-00",
 )
 _BOOLEANS = dict.fromkeys(("true", "yes", "y", "t"), 1.0) | dict.fromkeys(("false", "no", "n", "f"), 0.0)
 _WHOLE = r"(?:\d+|[1-9]\d{0,2}(?:[GROUP]\d{2,3})*[GROUP]\d{3})"
@@ -98,6 +100,11 @@ class Values:
         """Of the values that are not missing."""
         codes, present = self._distinct(name)[0], self.has_value(name)
         return max(np.isfinite(reading[codes][present]).mean() for reading in self._readings(name).values())
+
+    def count_words(self, name: str) -> int:
+        """The distinct values that are neither numbers nor missing."""
+        is_word = ~np.isfinite(list(self._readings(name).values())).any(axis=0)
+        return int(is_word[np.unique(self._distinct(name)[0][self.has_value(name)])].sum())
 
     def numbers(self, name: str) -> np.ndarray:
         point, comma = (self._readings(name)[decimal] for decimal in ".,")
@@ -209,8 +216,9 @@ class Values:
                 f"{place} mixes two orders of day and month: {by_day.iloc[0]!r} and {by_month.iloc[0]!r}."
             )
         if len(by_day) or len(by_month):
-            self.day_first = bool(len(by_day))
-        elif self.day_first is None:
+            self.day_first = bool(len(by_day)) if self.day_first is None else self.day_first
+            return bool(len(by_day))
+        if self.day_first is None:
             if (parts[1] == ".").all() or (first == second).all():  # nobody writes the month first with dots
                 return True
             raise InputError(
