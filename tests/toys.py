@@ -1,6 +1,10 @@
 """Small models and data for tests."""
 
+import os
+import random
+
 import lightning
+import numpy as np
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.loggers import Logger
@@ -84,3 +88,56 @@ class Recorder(Logger):
 class PoisonedAtOnce(Classification):
     def loss(self, prediction, target):
         return torch.log(-super().loss(prediction, target))
+
+
+class SignalsItself(Classification):
+    """Sends its process the signal SIGNAL, in batch number AT_BATCH of the run, on the last rank."""
+
+    def training_step(self, batch, batch_idx):
+        is_last_rank = self.global_rank == self.trainer.world_size - 1
+        if is_last_rank and os.environ.get("AT_BATCH") == str(self.trainer.fit_loop.total_batch_idx):
+            os.kill(os.getpid(), int(os.environ["SIGNAL"]))
+        noise = random.random() + np.random.rand()
+        return super().training_step(batch, batch_idx) * (1 + noise)
+
+
+class PlainData(lightning.LightningDataModule):
+    """Shuffles with torch's global generator, as tutorials do."""
+
+    input_shape, num_outputs, num_classes = (6,), 3, 3
+
+    def train_dataloader(self):
+        return DataLoader(TensorDataset(*blobs(160)), 8, shuffle=True)
+
+    def val_dataloader(self):
+        return loader()
+
+
+class NaNOnSecondRank(Classification):
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        if self.training and self.global_rank == 1 and self.global_step == 3:
+            batch[0][2] = torch.nan
+        return batch
+
+
+class ClipsEarlyOnSecondRank(Classification):
+    def training_step(self, batch, batch_idx):
+        if self.global_rank == 1:
+            nn.utils.clip_grad_norm_(self.parameters(), 1.0)
+        return super().training_step(batch, batch_idx)
+
+
+class RecordsItsRank(Classification):
+    """Leaves, for each rank, its first inputs, the gradient that it applied, and its last weights."""
+
+    def on_before_optimizer_step(self, optimizer):
+        if self.global_step == 0:
+            self.norm = nn.utils.get_total_norm([p.grad for p in self.parameters()]).item()
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if self.global_step == 0:
+            self.first = batch[0], torch.rand(())
+
+    def on_train_end(self):
+        record = {"first": self.first, "norm": self.norm, "weights": list(self.parameters())}
+        torch.save(record, f"{self.trainer.default_root_dir}/rank{self.global_rank}.pt")

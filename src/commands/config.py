@@ -161,7 +161,7 @@ def _as_input_error() -> Iterator[None]:
 
 
 def _configs_first(flags: list[str]) -> list[str]:
-    """So that a flag always overrides the files. By itself the parser lets a later file undo it in silence."""
+    """So that a flag always overrides the files. The parser would let a later file undo it in silence."""
     names = ("--config", "-c")
     is_config = [
         flag.partition("=")[0] in names or before in names

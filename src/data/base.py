@@ -167,4 +167,5 @@ class DataModule(LightningDataModule):
 def describe_classes(classes: Sequence[Any], labels: Tensor) -> str:
     """A note that shows at a glance when something has been taken for a class."""
     counts = labels.bincount(minlength=len(classes)).tolist()
-    return f"Classes: {listing([f'{name} ({count:,})' for name, count in zip(classes, counts, strict=True)], most=11)}."
+    described = [f"{name} ({count:,})" for name, count in zip(classes, counts, strict=True)]
+    return f"Classes: {listing(described, most=11)}."

@@ -103,7 +103,7 @@ class Values:
 
     def count_words(self, name: str) -> int:
         """The distinct values that are neither numbers nor missing."""
-        is_word = ~np.isfinite(list(self._readings(name).values())).any(axis=0)
+        is_word = np.isnan(np.fmax(*self._readings(name).values()))
         return int(is_word[np.unique(self._distinct(name)[0][self.has_value(name)])].sum())
 
     def numbers(self, name: str) -> np.ndarray:

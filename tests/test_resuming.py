@@ -1,0 +1,223 @@
+import errno
+import json
+import os
+import random
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks.interruptions import Job, Twin, fit_arguments, outcome_of, write_data
+from src.data import Digits
+from src.runs import load
+from tests.conftest import ROOT, summary_of
+from tests.samples import orchard
+
+TASK = ["--model", "tests.toys.SignalsItself", "--model.net", "src.nets.MLP", "--model.net.hidden", "[16]"]
+OVERLAYS = ROOT / "configs" / "overlays"
+
+
+@pytest.fixture
+def stopped(fit, monkeypatch):
+    """Runs `fit` until a signal comes in the given batch."""
+
+    def run(at_batch, *flags, number=signal.SIGTERM, **options):
+        with monkeypatch.context() as patch:
+            patch.setenv("AT_BATCH", str(at_batch))
+            patch.setenv("SIGNAL", str(int(number)))
+            outcome = fit(*TASK, *flags, **options)
+        assert (outcome.status, summary_of()["status"]) == (128 + number, "interrupted"), outcome.err
+        return outcome
+
+    return run
+
+
+def files():
+    return {
+        path: (path.read_bytes(), path.stat().st_mtime_ns)
+        for path in Path("run").rglob("*")
+        if path.is_file()
+    }
+
+
+@pytest.mark.parametrize(
+    ("flags", "stops"),
+    [
+        ("--data.shift 1", [0, 18, 19, 30]),  # the first batch, both sides of an epoch's end, and the middle
+        ("--trainer.accumulate_grad_batches 4", [1, 16, 25]),
+        ("--data.num_workers 2 --data.shift 1", [5, 25]),
+        ("--trainer.val_check_interval 5", [4, 23]),
+        (f"--config {OVERLAYS}/weight_average.yaml", [7, 37]),
+        ("--data tests.toys.PlainData", [7, 19, 33]),
+    ],
+)
+def test_a_run_that_is_stopped_again_and_again_ends_like_its_twin(fit, stopped, flags, stops):
+    assert fit(*TASK, *flags.split(), epochs=3, run_dir="twin").status == 0
+    for at_batch in stops:
+        stopped(at_batch, *flags.split(), epochs=3)
+    assert "Resuming after" in fit(*TASK, *flags.split(), epochs=3).out
+    assert outcome_of("run") == outcome_of("twin")
+
+
+def test_ctrl_c_finishes_the_accumulation_before_it_saves(stopped):
+    stopped(5, "--trainer.accumulate_grad_batches", 4, number=signal.SIGINT)
+    assert (summary_of()["steps"], summary_of()["samples"]) == (2, 8 * 64)
+    assert torch.load("run/checkpoints/last.ckpt")["global_step"] == 2
+
+
+def test_early_stopping_and_findings_carry_over(fit, stopped):
+    stop_early = {
+        "class_path": "EarlyStopping",
+        "init_args": {"monitor": "val/loss", "min_delta": 9, "patience": 2},
+    }
+    flags = ["--trainer.callbacks", json.dumps([stop_early]), "--model.net.activation", "sigmoid"]
+    flags += ["--model.net.hidden", str([8] * 9), "--model.net.norm", "none"]
+    stopped(45, *flags, epochs=9)
+    (finding,) = summary_of()["findings"]
+    fit(*TASK, *flags, epochs=9)
+    assert (summary_of()["steps"], summary_of()["findings"]) == (3 * 19, [finding])
+
+    Path("run/summary.json").unlink()  # as if it had been killed during the test
+    fit(*TASK, *flags, epochs=9)
+    assert (summary_of()["status"], summary_of()["steps"]) == ("finished", 3 * 19)
+
+
+def test_a_finished_run_says_so_and_changes_nothing_unless_it_is_made_longer(fit):
+    fit()
+    before = files()
+    outcome = fit()
+    assert (outcome.status, "is finished" in outcome.out, files()) == (0, True, before)
+    assert "trainer.max_epochs was 1, and is now 2" in fit(epochs=2).out
+    assert (summary_of()["steps"], summary_of()["samples"]) == (38, 38 * 64)
+    fit(epochs=1).assert_bad_input("only be made longer")
+
+
+def test_a_harmless_change_is_applied_and_any_other_is_refused(fit, stopped):
+    fit(*TASK, run_dir="twin")
+    stopped(7)
+    before = files()
+    fit(*TASK, "--model.recipe.lr", 0.1).assert_bad_input("model.recipe.lr was 0.003, and is now 0.1")
+    fit(*TASK, "--config", OVERLAYS / "weight_average.yaml").assert_bad_input("trainer.callbacks")
+    fit(*TASK, "--model.recipe.optimizer_args.amsgrad", "true").assert_bad_input("optimizer_args")
+    assert files() == before
+    assert "data.num_workers was None, and is now 1" in fit(*TASK, "--data.num_workers", 1).out
+    assert outcome_of("run") == outcome_of("twin")
+
+
+def test_changed_data_is_refused_and_moved_data_is_not(fit):
+    def fit_table(path, epochs):
+        return fit(
+            "--data.path",
+            path,
+            "--data.target",
+            "fruit",
+            "--model.net.members",
+            1,
+            config="table",
+            epochs=epochs,
+        )
+
+    orchard().to_csv("table.csv", index=False)
+    fit_table("table.csv", epochs=1)
+    shutil.copy("table.csv", "moved.csv")
+    orchard().replace({"field": {"north": "west"}}).iloc[1:].to_csv("table.csv", index=False)
+    fit_table("table.csv", epochs=2).assert_bad_input("The data has changed", "training split")
+    assert fit_table("moved.csv", epochs=2).status == 0
+
+
+@pytest.mark.parametrize("damage", ["truncate", "flip", "delete"])
+def test_a_damaged_checkpoint_never_means_a_fresh_start(fit, stopped, damage):
+    stopped(7)
+    last = Path("run/checkpoints/last.ckpt")
+    content = bytearray(last.read_bytes())
+    weights = torch.load(last)["state_dict"]["net.head.weight"].numpy().tobytes()
+    content[content.index(weights)] ^= 1
+    last.write_bytes(content if damage == "flip" else content[:999])
+    if damage == "delete":
+        last.unlink()
+    fit(*TASK).assert_bad_input("last.ckpt", "gone" if damage == "delete" else "damaged")
+
+
+def test_a_full_disk_leaves_the_previous_checkpoint_whole(fit, stopped, monkeypatch):
+    def full(descriptor):
+        if os.fstat(descriptor).st_size > 20_000:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    stopped(7)
+    before = Path("run/checkpoints/last.ckpt").read_bytes()
+    monkeypatch.setattr(os, "fsync", full)
+    fit(*TASK).assert_bad_input("No space left")
+    assert [path.read_bytes() for path in Path("run/checkpoints").iterdir()] == [before]
+
+
+def test_two_jobs_cannot_share_a_folder_and_a_killed_one_leaves_no_lock(command, tmp_path):
+    arguments = [*fit_arguments("digits", tmp_path, tmp_path / "run"), "--data.num_workers", "1"]
+    job = Job([*arguments, "--trainer.max_epochs", "999"], 1, tmp_path / "log")
+    try:
+        job.wait_for(Path("run/metrics.csv").exists)
+        job.send(signal.SIGSTOP)
+        command(*arguments).assert_bad_input("Another job")
+    finally:
+        job.send(signal.SIGKILL)
+        job.status()
+    assert command(*arguments, "--trainer.max_epochs", 9).status == 0
+
+
+@pytest.mark.parametrize(
+    ("scenario", "processes"), [("image_folder", 1), ("language_model", 1), ("gan", 2), ("finetune", 2)]
+)
+def test_runs_killed_at_random_moments_end_like_their_twins(tmp_path, scenario, processes):
+    write_data(tmp_path)
+    twin, generator = Twin(scenario, processes, tmp_path), random.Random(1)
+    for number in (signal.SIGKILL, signal.SIGTERM):
+        attempts = (twin.disturb(number, generator) for _ in range(20))
+        assert next(result for result in attempts if result is not None)
+
+
+def test_the_weight_average_follows_its_formula_and_is_what_is_loaded(fit):
+    flags = [*TASK, "--trainer.precision", 32, "--config", OVERLAYS / "weight_average.yaml"]
+    fit(*flags, "--trainer.max_steps", 2, "--model.recipe.schedule", "constant")
+    fit(*flags, "--trainer.max_steps", 1, "--model.recipe.schedule", "constant", run_dir="first")
+    first, second = (torch.load(f"{name}/checkpoints/last.ckpt") for name in ("first", "run"))
+    expected = (
+        2 / 11 * first["state_dict"]["net.head.weight"]
+        + 9 / 11 * second["trained_state_dict"]["net.head.weight"]
+    )
+    task = load("run", trust=True)
+    torch.testing.assert_close(task.net.head.weight, expected)
+    ((inputs, labels),) = Digits().val_dataloader()
+    assert summary_of()["metrics"]["val/loss"] == pytest.approx(task.loss(task(inputs), labels).item())
+
+
+@pytest.mark.parametrize("place", ["model", "net"])
+@pytest.mark.parametrize(
+    "class_path", ["subprocess.Popen", "src.runs.folder.Path", "src.runs.folder.RunFolder"]
+)
+def test_a_checkpoint_cannot_choose_what_is_built(command, place, class_path):
+    checkpoint = torch.load(ROOT / "tests/fixtures/format_1/checkpoints/last.ckpt")
+    payload, blueprint = (
+        {"class_path": class_path, "init_args": {"args": ["touch", "marker"]}},
+        checkpoint["surefit"],
+    )
+    (blueprint if place == "model" else blueprint["model"]["init_args"])[place] = payload
+    torch.save(checkpoint, "theirs.ckpt")
+    command("test", "--run_dir", "theirs.ckpt").assert_bad_input(class_path, "--trust")
+    assert not Path("marker").exists()
+
+
+def test_a_run_of_format_1_opens_and_resumes(command):
+    """The fixture was interrupted in its second epoch. It stands for users' old runs: never rewrite it."""
+    shutil.copytree(ROOT / "tests/fixtures/format_1", "run")
+    assert load("run").net.head.out_features == 10
+    assert command("test", "--run_dir", "run").status == 0
+    done = summary_of()["steps"]
+    assert (
+        f"Resuming after {done} updates"
+        in command("fit", "--config", "run/config.yaml", "--run_dir", "run").out
+    )
+    summary = summary_of()
+    assert (summary["status"], summary["steps"]) == ("finished", 57) and summary["metrics"][
+        "test/accuracy"
+    ] > 0.85
