@@ -53,7 +53,16 @@ def write_data(folder):
 
 def fit_arguments(scenario, data, run_dir):
     flags = [flag.replace("DATA", str(data)) for flag in SCENARIOS[scenario].split()]
-    return ["fit", "--config", f"{CONFIGS}/{scenario}.yaml", *flags, "--run_dir", str(run_dir)]
+    return [
+        "fit",
+        "--config",
+        f"{CONFIGS}/{scenario}.yaml",
+        *flags,
+        "--trainer.accelerator",
+        "cpu",
+        "--run_dir",
+        str(run_dir),
+    ]
 
 
 def _process(arguments, environment, log):

@@ -10,6 +10,7 @@ from hypothesis import settings
 from src.train import main
 
 ROOT = Path(__file__).parents[1]
+ON_CPU = ["--trainer.accelerator", "cpu"]  # where results repeat exactly; a later flag overrides it
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
@@ -67,7 +68,7 @@ def fit(command):
 
     def run(*flags, config="digits", epochs=1, run_dir="run"):
         length = ["--trainer.max_epochs", epochs] if epochs else []
-        return command("fit", "--config", config_path(config), "--run_dir", run_dir, *length, *flags)
+        return command("fit", "--config", config_path(config), "--run_dir", run_dir, *length, *ON_CPU, *flags)
 
     return run
 

@@ -228,3 +228,17 @@ def test_workers_can_be_spawned_as_on_macos():
     loader = make_loader(data.splits.val, data.transform, 64, num_workers=1)
     loader.multiprocessing_context = "spawn"
     assert len(epoch(loader)) == 180
+
+
+def test_the_order_of_a_seed_is_the_one_that_saved_runs_were_begun_with():
+    """It rests on Python's hash of a tuple and on torch.randperm. Exact resuming needs both to stay."""
+    assert epoch(Given(TensorDataset(torch.arange(8))).train_dataloader()).tolist() == [
+        5,
+        0,
+        6,
+        7,
+        1,
+        3,
+        2,
+        4,
+    ]

@@ -14,7 +14,7 @@ from src.data import Digits
 from src.errors import InputError
 from src.runs import load
 from tests import toys
-from tests.conftest import ROOT, config_path, summary_of
+from tests.conftest import ON_CPU, ROOT, config_path, summary_of
 
 
 def test_digits_reaches_97_percent_without_a_warning(tmp_path):
@@ -62,7 +62,7 @@ def test_the_best_checkpoint_is_tested_and_evaluates_the_same_again(fit, command
     assert torch.load("run/checkpoints/last.ckpt", weights_only=True)["global_step"] == 57
     metrics = {}
     for stage in ("validate", "test"):
-        assert "accuracy" in command(stage, "--run_dir", "run", "--output", "out.json").out
+        assert "accuracy" in command(stage, "--run_dir", "run", "--output", "out.json", *ON_CPU).out
         metrics |= json.loads(Path("out.json").read_text())
     assert metrics == summary_of()["metrics"]
 

@@ -3,8 +3,9 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch.utils.data import DataLoader
 
+from benchmarks.catalogue.nets import Apply
 from src.callbacks import NaNGuard, default_callbacks
 from src.checks import TrainingFault
 from tests import toys
@@ -23,15 +24,6 @@ def fault_of(module, *loaders, callbacks=None, **options):
         )
     assert all(tensor.isfinite().all() for tensor in module.state_dict().values())
     return caught.value.finding
-
-
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, inputs):
-        return self.function(inputs)
 
 
 class Manual(toys.Plain):
@@ -64,7 +56,10 @@ def test_bad_data_is_named_by_batch_and_sample_and_saved(kind):
 @pytest.mark.parametrize("kind", [toys.Plain, Manual])
 @pytest.mark.parametrize(
     ("function", "code", "operation"),
-    [(torch.log, "non-finite-loss", "log"), (lambda x: (x * 0).sqrt() + x, "non-finite-gradient", "sqrt")],
+    [
+        (lambda x: x.log(), "non-finite-loss", "log"),
+        (lambda x: (x * 0).sqrt() + x, "non-finite-gradient", "sqrt"),
+    ],
 )
 def test_the_first_operation_and_its_module_are_named(kind, function, code, operation):
     finding = fault_of(with_layer(function, kind))
@@ -158,4 +153,4 @@ def test_optimizers_that_are_replaced_during_the_fit_are_guarded_too():
 
 def test_an_infinite_mask_in_the_batch_is_not_blamed():
     batches = [(inputs, labels, torch.full((3,), -torch.inf)) for inputs, labels in toys.loader()]
-    assert fault_of(with_layer(torch.log), batches).code == "non-finite-loss"
+    assert fault_of(with_layer(torch.log), DataLoader(batches, batch_size=None)).code == "non-finite-loss"

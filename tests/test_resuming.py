@@ -4,6 +4,8 @@ import os
 import random
 import shutil
 import signal
+import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -221,3 +223,43 @@ def test_a_run_of_format_1_opens_and_resumes(command):
     assert (summary["status"], summary["steps"]) == ("finished", 57) and summary["metrics"][
         "test/accuracy"
     ] > 0.85
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the workers through /proc")
+def test_a_signal_to_every_process_of_the_job_still_saves(tmp_path):
+    flags = ["--data.num_workers", "2", "--trainer.max_epochs", "999"]
+    job = Job([*fit_arguments("digits", tmp_path, tmp_path / "run"), *flags], 1, tmp_path / "log")
+    job.wait_for(Path("run/checkpoints/best.ckpt").exists)
+    (main,) = job.members
+    for worker in Path(f"/proc/{main.pid}/task/{main.pid}/children").read_text().split():
+        os.kill(int(worker), signal.SIGTERM)
+    time.sleep(0.5)  # long enough for a worker's death to be noticed
+    job.send(signal.SIGTERM)
+    assert job.status() == 128 + signal.SIGTERM
+    assert torch.load("run/checkpoints/last.ckpt")["global_step"] == summary_of()["steps"]
+
+
+def test_a_folder_of_something_else_is_not_overwritten(fit):
+    Path("run").mkdir()
+    Path("run/config.yaml").write_text("mine")
+    fit().assert_bad_input("would be overwritten")
+    assert Path("run/config.yaml").read_text() == "mine"
+
+
+def test_a_run_that_failed_at_once_can_be_tried_again_with_another_config(fit):
+    assert fit("--model", "tests.toys.PoisonedAtOnce").status == 3
+    assert "starts from the beginning" in fit().out
+    assert summary_of()["status"] == "finished"
+
+
+def test_a_stop_that_awaits_min_epochs_neither_validates_more_nor_is_forgotten(fit, stopped):
+    stop_early = {
+        "class_path": "EarlyStopping",
+        "init_args": {"monitor": "val/loss", "min_delta": 9, "patience": 1},
+    }
+    flags = ["--trainer.callbacks", json.dumps([stop_early]), "--trainer.min_epochs", 4]
+    fit(*TASK, *flags, epochs=9, run_dir="twin")
+    stopped(60, *flags, epochs=9)
+    fit(*TASK, *flags, epochs=9)
+    assert outcome_of("run") == outcome_of("twin")
+    assert sum(bool(loss) for _, loss, _ in outcome_of("run")["rows"]) == 4

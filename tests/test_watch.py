@@ -1,4 +1,5 @@
 import copy
+import gc
 import pickle
 import shutil
 import subprocess
@@ -101,9 +102,11 @@ def test_memory_stays_flat_over_a_long_run(parts):
     with watch(*parts):
         train(*parts, epochs=50)
         tracemalloc.start()
-        train(*parts, epochs=25)
+        train(*parts, epochs=50)
+        gc.collect()
         early = tracemalloc.get_traced_memory()[0]
         train(*parts, epochs=200)
+        gc.collect()
         late = tracemalloc.get_traced_memory()[0]
         tracemalloc.stop()
     assert late - early < 1600 * 32  # less than one float a step

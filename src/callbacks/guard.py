@@ -126,7 +126,9 @@ def share_findings(trainer: Trainer) -> None:
         reports[index].unshared = []
     # A NaN in one process's data is a NaN gradient in all the others, so causes go before symptoms.
     codes = list(SEVERITIES)
-    for index, finding in sorted(chain(*gather(own)), key=lambda each: codes.index(each[1].code)):
+    for index, finding in sorted(
+        chain(*gather(own)), key=lambda each: (codes.index(each[1].code), each[1].where is None)
+    ):
         if reports[index].wants(finding.code):
             reports[index].findings.append(finding)
             reports[index].reported.add(finding.code)

@@ -5,6 +5,7 @@ from lightning import LightningModule, Trainer
 from torch import Tensor
 
 from src.callbacks.lean import LeanCallback
+from src.checks.tensors import is_finite
 from src.errors import require
 
 
@@ -26,7 +27,7 @@ class WeightAverage(LeanCallback):
         self._step = 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        weights = _floats(pl_module)
+        weights = {name: value for name, value in _floats(pl_module).items() if is_finite(value)}  # not masks
         self._average = {
             name: self._average.get(name, value).to(value, copy=True) for name, value in weights.items()
         }
@@ -35,8 +36,11 @@ class WeightAverage(LeanCallback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if trainer.global_step > self._step:
             self._step = trainer.global_step
+            weights = _floats(pl_module)
             decay = min(self.decay, self._step / (9 + self._step))
-            torch._foreach_lerp_(list(self._average.values()), list(_floats(pl_module).values()), 1 - decay)
+            torch._foreach_lerp_(
+                list(self._average.values()), [weights[name] for name in self._average], 1 - decay
+            )
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._average and trainer.state.fn == "fit" and not trainer.sanity_checking:

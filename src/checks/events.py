@@ -113,8 +113,6 @@ class Rule:
 
     def before_clip(self, clip: Clip) -> None: ...
 
-    def after_clip(self, clip: Clip) -> None: ...
-
     def before_unscale(self, optimizer: Optimizer, scale: float) -> None:
         """The gradient scaler is about to divide the optimiser's gradients by `scale`."""
 

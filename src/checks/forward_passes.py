@@ -9,13 +9,13 @@ from torch import nn
 from .dropout_trace import DropoutTrace, is_harmless_for
 from .findings import Report
 from .hooks import Hook, entry_points
-from .observer import Observer, parameters_of
+from .observer import Observer
 from .randomness import TorchRandomState
 from .replay import Pass
 from .rules.modes import EvaluationMode
 from .rules.non_finite import NonFinite
 from .rules.passes import IdlePasses
-from .tensors import device_of
+from .tensors import device_of, parameters_of
 
 _EVALUATIONS_CHECKED = 3  # in a row; after that, one in every so many updates:
 _EVALUATION_INTERVAL = 10

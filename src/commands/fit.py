@@ -98,7 +98,7 @@ class _Run:
         )
         self.earlier = EarlierAttempt(folder)
         self.metrics_file = MetricsFile(folder.metrics)
-        purge = {"purge_step": self.earlier.logged_steps} if self.earlier.exists else {}
+        purge: dict[str, Any] = {"purge_step": self.earlier.logged_steps} if self.earlier.exists else {}
         board = TensorBoardLogger(folder.path, "tensorboard", version="", default_hp_metric=False, **purge)
         # A run keeps the precision that was chosen for it, on whatever machine it goes on.
         precision = fit.config.trainer.precision or self.earlier.record.get("config", {}).get(
@@ -118,6 +118,7 @@ class _Run:
             enable_checkpointing=True,
             enable_model_summary=False,
         )
+        processes.check_launch(self.trainer)
         self.stop_requests.take_over(self.trainer)
         console.quiet = not self.trainer.is_global_zero
 
@@ -176,14 +177,12 @@ class _Run:
             if earlier.is_lengthened:
                 console.print("The schedule is stretched over the new length, so the rate may rise again.")
         elif was_started:
-            console.print(
-                "The last attempt ended before its first checkpoint, so this one starts from the beginning."
-            )
+            console.print("The last attempt saved no updates, so this one starts from the beginning.")
         if not earlier.exists and fit.config.trainer.enable_model_summary is not False:
             show_model(fit.model)
 
     def _stopped(self, error: BaseException) -> int:
-        trainer, number = self.trainer, self.stop_requests.received
+        trainer, number = self.trainer, 0
         if isinstance(error, Interrupted):
             number = error.number
         elif KeyboardInterrupt in (type(error), type(error.__context__)):  # Lightning turns it into an exit
@@ -193,10 +192,9 @@ class _Run:
         if isinstance(error, Interrupted | TrainingFault):  # all processes raise these together
             trainer.strategy.barrier()
         if number:
-            console.print(
-                f"Interrupted after {trainer.global_step:,} updates. To go on, add --run_dir "
-                f"{self.folder.path}"
-            )
+            saved = "and saved" if isinstance(error, Interrupted) else "without saving"
+            console.print(f"Interrupted after {trainer.global_step:,} updates, {saved}.")
+            console.print(f"To go on, run the same command with --run_dir {self.folder.path}")
             return 128 + number
         if not isinstance(error, InputError):
             console.print(f"Run folder: {self.folder.path}")

@@ -8,6 +8,7 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 
 from src.callbacks.lean import LeanCallback
+from src.errors import require
 
 FOLDER_VARIABLE = "SUREFIT_RUN_DIR"  # tells the processes that Lightning starts where the run is
 _PARENT_VARIABLE = "SUREFIT_FIRST_PROCESS"
@@ -42,6 +43,14 @@ def was_started_by_us() -> bool:
 def is_launched_externally() -> bool:
     counts = (os.environ.get(name, "1") for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS"))
     return FOLDER_VARIABLE not in os.environ and any(count != "1" for count in counts)
+
+
+def check_launch(trainer: Trainer) -> None:
+    launched = int(os.environ.get("WORLD_SIZE", "1"))
+    require(
+        launched in (1, trainer.num_devices * trainer.num_nodes),
+        f"{launched} processes were launched. Set --trainer.devices and --trainer.num_nodes to match.",
+    )
 
 
 class SharedBuffers(LeanCallback):

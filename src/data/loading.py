@@ -4,7 +4,6 @@ Both give the same batches. Order and augmentation depend on the seed and the ep
 uses up the random numbers of the training run.
 """
 
-import os
 import random
 from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import contextmanager
@@ -13,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from lightning.fabric.utilities.seed import pl_worker_init_function
 from torch import Tensor
 from torch.utils.data import (
     DataLoader,
@@ -25,6 +23,7 @@ from torch.utils.data import (
 )
 
 from src.checks.randomness import preserved_randomness
+from src.data.workers import start_worker, usable_cores
 from src.errors import require
 
 _Transform = Callable[[Tensor], Tensor]
@@ -45,12 +44,12 @@ def make_loader(
     if num_workers is None:
         # A stream that does not share itself out would be repeated by every worker.
         needs_none = isinstance(dataset, TensorDataset | IterableDataset)
-        num_workers = 0 if needs_none else min(_MAX_WORKERS, _usable_cores())
+        num_workers = 0 if needs_none else min(_MAX_WORKERS, usable_cores())
     options: dict[str, Any] = {
         "batch_size": batch_size,
         "num_workers": num_workers,
         "persistent_workers": num_workers > 0,
-        "worker_init_fn": _start_worker,
+        "worker_init_fn": start_worker,
         "pin_memory": num_workers > 0 and device.type == "cuda",
         "generator": torch.Generator().manual_seed(seed),
     }
@@ -183,12 +182,6 @@ def _mix(seed: int, key: int) -> int:
     return hash((seed, 2 * key)) % 2**32  # doubled, as -1 and -2 have the same hash
 
 
-def _start_worker(worker: int) -> None:
-    if hasattr(os, "setpgrp"):
-        os.setpgrp()  # a signal to the whole job must leave the workers to finish the update
-    pl_worker_init_function(worker)
-
-
 def _as_is(batch: Any) -> Any:
     return batch
 
@@ -199,7 +192,3 @@ def _fits(dataset: TensorDataset, device: torch.device) -> bool:
         return False
     free, _ = torch.cuda.mem_get_info(device)
     return sum(tensor.nbytes for tensor in dataset.tensors) < free / 4
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

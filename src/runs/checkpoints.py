@@ -3,6 +3,7 @@
 import io
 import math
 import zipfile
+from itertools import chain
 from pathlib import Path
 from time import monotonic
 from typing import Any, Literal
@@ -14,7 +15,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 
 from src.callbacks.lean import LeanCallback
 from src.checks import Finding, TrainingFault
-from src.checks.distributed import highest
+from src.checks.distributed import gather, highest
 from src.checks.tensors import is_finite
 from src.errors import InputError, require, suggest
 from src.runs.folder import FORMAT, RunFolder, write_atomically
@@ -63,7 +64,10 @@ class Checkpoints(LeanCallback, Checkpoint):
         return str(self.folder.best) if self.folder.best.exists() else ""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._due_at, self._step = monotonic() + 60 * self.every_minutes, trainer.global_step
+        self._step = trainer.global_step
+        self._due_at = monotonic() + 60 * self.every_minutes if self._step else 0.0
+        if self._step and self._best_score is not None:  # a run that was killed may have found a better one
+            self.load_state_dict(read_checkpoint(self.folder.best)["callbacks"][self.state_key])
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -82,7 +86,8 @@ class Checkpoints(LeanCallback, Checkpoint):
         # Lightning validates only when one is due, so the last weights might never compete for best.
         if 0 < trainer.max_steps <= trainer.global_step:
             trainer.should_stop = True
-        if trainer.should_stop or (trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs):
+        is_stopping = trainer.should_stop and trainer.fit_loop._can_stop_early
+        if is_stopping or (trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs):
             trainer.check_val_every_n_epoch, trainer.val_check_batch = None, 1
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -125,23 +130,38 @@ class Checkpoints(LeanCallback, Checkpoint):
         return trainer.strategy.broadcast(math.inf if math.isnan(value) else value)
 
     def _save(self, trainer: Trainer, path: Path) -> None:
-        for name, weight in trainer.lightning_module.named_parameters():
-            if not is_finite(weight):
-                message = f"{name} holds NaN or Inf, so it was not written over {path.name}."
-                fix = "turn NaNGuard on to find the cause. Most often the learning rate is too high."
-                raise TrainingFault(
-                    Finding("non-finite-gradient", "error", trainer.global_step, name, message, fix)
-                )
+        model = trainer.lightning_module
+        bad = [name for name, weight in model.named_parameters() if not is_finite(weight)]
+        bad += [
+            name for name, buffer in model.named_buffers() if buffer.isnan().any()
+        ]  # a mask can be infinite
+        for name in chain(*gather(bad)):
+            message = f"{name} holds NaN or Inf, so it was not written over {path.name}."
+            fix = "turn NaNGuard on to find the cause. Most often the learning rate is too high."
+            raise TrainingFault(
+                Finding("non-finite-gradient", "error", trainer.global_step, name, message, fix)
+            )
         for logger in trainer.loggers:
             if isinstance(logger, MetricsFile):
                 logger.flush()
-        trainer.save_checkpoint(path, weights_only=False)
+        failure = None
+        try:
+            trainer.save_checkpoint(path, weights_only=False)
+        except InputError as error:  # only the first process writes, and the others are waiting for it
+            failure = str(error)
+            trainer.strategy.barrier()
+        for message in filter(None, gather(failure)):
+            raise InputError(message)
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         hardware = {"device": trainer.strategy.root_device.type, "precision": trainer.precision}
         checkpoint["surefit"] = {"format": FORMAT, **self.blueprint, **hardware, "has_ended": self.has_ended}
+        checkpoint["surefit"]["should_stop"] = (
+            trainer.should_stop and not self.has_ended
+        )  # it awaits min_epochs
+        checkpoint["surefit"]["logged_steps"] = trainer.fit_loop.epoch_loop._batches_that_stepped
         # They repeat the blueprint, and can hold objects that would not load with weights_only=True.
         for key in ("hyper_parameters", "datamodule_hyper_parameters"):
             if not _is_plain(checkpoint.get(key)):
@@ -150,7 +170,8 @@ class Checkpoints(LeanCallback, Checkpoint):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        trainer.should_stop = self.has_ended  # Lightning forgets that a run had stopped early
+        # Lightning forgets that a run was to stop early.
+        trainer.should_stop = self.has_ended or checkpoint["surefit"]["should_stop"]
 
     def state_dict(self) -> dict[str, Any]:
         return {"best_score": self._best_score, "best_metrics": self.best_metrics}

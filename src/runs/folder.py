@@ -79,8 +79,9 @@ class RunFolder:
                 self.config, yaml.safe_dump(config, sort_keys=False, allow_unicode=True).encode()
             )
             self.summary.unlink(missing_ok=True)  # it describes an attempt that is over
-            if not is_resumed:
+            if not is_resumed:  # what is there came from updates that were never saved
                 self.best.unlink(missing_ok=True)
+                self.metrics.unlink(missing_ok=True)
         except OSError as error:
             raise _unwritable(self.path, error) from error
 

@@ -24,23 +24,31 @@ class EarlierAttempt:
         self.folder = folder
         summary = folder.read_summary()
         self.is_finished = summary.get("status") == "finished"
-        self.exists = folder.last.exists()
+        # A run writes last.ckpt before anything but its config, so these never lack it by themselves.
+        has_results = (
+            self.is_finished or summary.get("steps") or folder.best.exists() or folder.metrics.exists()
+        )
         require(
-            self.exists or not (self.is_finished or summary.get("has_checkpoint")),
-            f"{folder.path} holds a run whose {folder.last.name} is gone, so it cannot go on. It is left as "
-            "it is: choose another --run_dir.",
+            folder.last.exists() or not has_results,
+            f"{folder.path} holds results whose {folder.last.name} is gone, so the run cannot go on. It is "
+            "left as it is: choose another --run_dir.",
+        )
+        require(
+            not folder.config.exists() or folder.last.parent.exists(),
+            f"{folder.config} is not a run's, and would be overwritten. Choose another --run_dir.",
         )
         try:
-            checkpoint = read_checkpoint(folder.last) if self.exists else {}
+            checkpoint = read_checkpoint(folder.last) if folder.last.exists() else {}
         except InputError as error:
             raise InputError(
                 f"{error} The run cannot go on from it: restore a copy, or choose another --run_dir."
             ) from error
+        self.exists = bool(checkpoint.get("global_step"))  # before its first update, there is nothing to keep
+        checkpoint = checkpoint if self.exists else {}
         self.record = checkpoint.get("surefit", {})
         self.step, self.epoch = checkpoint.get("global_step", 0), checkpoint.get("epoch", 0)
         self.processes = len(checkpoint.get("positions", []))
-        loop = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.state_dict", {})
-        self.logged_steps = loop.get("_batches_that_stepped", 0)
+        self.logged_steps = self.record["logged_steps"] if self.exists else 0
         self.changes: list[str] = []
         self.is_lengthened = False
 
@@ -54,6 +62,8 @@ class EarlierAttempt:
             # A key that the run never had comes from a later version, unless it was set on purpose.
             if before.get(key) == now.get(key) or (key not in before and is_default(key)):
                 continue
+            if key.startswith("trainer.") and key.split(".")[1].split("[")[0] not in config["trainer"]:
+                continue  # Lightning has dropped this argument
             change = f"{key} was {before.get(key)}, and is now {now.get(key)}"
             is_sound = key in _LENGTHS or any(fnmatch(key, pattern) for pattern in _HARMLESS)
             (self.changes if is_sound else refused).append(change)

@@ -65,7 +65,6 @@ class Summary(LeanCallback):
             },
             "findings": [asdict(finding) for finding in sorted(findings, key=lambda each: each.step or 0)],
             "skipped_updates": sum(getattr(callback, "skipped", 0) for callback in callbacks),
-            "has_checkpoint": self.folder.last.exists(),
             "error": None if error is None else f"{type(error).__name__}: {error}",
             **self.details,
         }

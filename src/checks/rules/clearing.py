@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 from .. import graph
 from ..events import Backward, Rule, Update
 from ..findings import Report
-from ..observer import Observer, with_gradients
-from ..tensors import fingerprint, gradient_norms, is_unchanged, is_zero
+from ..observer import Observer
+from ..tensors import fingerprint, gradient_norms, is_unchanged, is_zero, with_gradients
 
 _WASTED_WITHOUT_UPDATE = 50  # more micro-batches than nearly any accumulation has
 _PATIENCE = 4  # clean updates after which an erasure counts as a one-off
@@ -60,8 +60,7 @@ class _Unused:
     """Gradients that a backward pass has left for an optimiser, and that no update has used yet.
 
     Attributes:
-        weights: A sample of the weights. Taken only if the gradients are ones
-            that nobody would throw away on purpose.
+        weights: Their fingerprint, if the gradients are ones that nobody would throw away on purpose.
     """
 
     parameters: list[Tensor]

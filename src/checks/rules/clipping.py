@@ -7,8 +7,8 @@ from torch.optim import Optimizer
 
 from ..events import Backward, Clip, Rule, Update
 from ..findings import Report
-from ..observer import Observer, parameters_of, with_gradients
-from ..tensors import norms_of
+from ..observer import Observer
+from ..tensors import norms_of, parameters_of, with_gradients
 
 _FIX = (
     "clip between backward and optimizer.step(). Under Lightning's automatic optimisation, backward comes "

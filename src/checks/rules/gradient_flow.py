@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from ..events import Rule, Update
 from ..findings import Report, listing
 from ..hooks import Hook, module_names
-from ..observer import Observer, parameters_of
-from ..tensors import is_zero
+from ..observer import Observer
+from ..tensors import is_zero, parameters_of
 
 _PATIENCE = 20  # updates; a layer that serves only some batches gets its turn
 _PATIENCE_AT_END = {"none": 3, "zeros": 6}  # layers behind zero-initialised ones wake within a few updates

@@ -12,9 +12,9 @@ from ..dropout_trace import DropoutCall, DropoutTrace, is_harmless_for
 from ..events import Backward, Rule, Update
 from ..findings import Report, listing
 from ..hooks import Hook, entry_points, module_names
-from ..observer import Observer, parameters_of
+from ..observer import Observer
 from ..randomness import TorchRandomState
-from ..tensors import device_of
+from ..tensors import device_of, parameters_of
 
 
 def depends_on_mode(module: nn.Module) -> bool:

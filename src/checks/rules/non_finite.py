@@ -13,10 +13,10 @@ from .. import graph
 from ..distributed import highest
 from ..events import Backward, Rule, Update
 from ..findings import Report, log
-from ..observer import Observer, parameters_of
+from ..observer import Observer
 from ..randomness import TorchRandomState
 from ..replay import Origin, Pass, backward_origin, forward_origin
-from ..tensors import device_of, is_finite, tensors_in
+from ..tensors import device_of, is_finite, parameters_of, tensors_in
 
 DATA_FIX = "fill or drop missing values, and look for a division by 0 in the preprocessing."
 _MOST_OVERFLOWS = 30  # in a row: by then the scaler has halved its scale to far below 1
@@ -241,7 +241,10 @@ class NonFinite(Rule):
         if self.skips:
             message += f" {self.skips} earlier updates were skipped, which is the limit."
         if self.folder is not None and passes:
-            message += _save(passes[-1].batch, self.folder / "non_finite_batch.pt")
+            rank = torch.distributed.get_rank() if self._is_shared else 0
+            message += _save(
+                passes[-1].batch, self.folder / f"non_finite_batch{f'_{rank}' if rank else ''}.pt"
+            )
         if isinstance(where, Origin):
             where = where.module or where.operation
         self.flag(code, message, fix, where)

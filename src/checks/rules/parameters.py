@@ -7,8 +7,8 @@ from torch.optim import Optimizer
 
 from ..events import Backward, Rule, Update
 from ..findings import Report
-from ..observer import Observer, parameters_of, with_gradients
-from ..tensors import fingerprint, is_unchanged, is_zero, parameter_names
+from ..observer import Observer
+from ..tensors import fingerprint, is_unchanged, is_zero, parameter_names, parameters_of, with_gradients
 
 _REPEATS = 3
 _REPEATS_AFTER_LEARNING = 50  # a run that has been learning may skip some batches on purpose
