@@ -91,7 +91,7 @@ def test_a_finished_run_says_so_and_changes_nothing_unless_it_is_made_longer(fit
     before = files()
     outcome = fit()
     assert (outcome.status, "is finished" in outcome.out, files()) == (0, True, before)
-    assert "trainer.max_epochs was 1, and is now 2" in fit(epochs=2).out
+    assert "trainer.max_epochs was 1 and is now 2" in fit(epochs=2).out
     assert (summary_of()["steps"], summary_of()["samples"]) == (38, 38 * 64)
     fit(epochs=1).assert_bad_input("only be made longer")
 
@@ -100,11 +100,11 @@ def test_a_harmless_change_is_applied_and_any_other_is_refused(fit, stopped):
     fit(*TASK, run_dir="twin")
     stopped(7)
     before = files()
-    fit(*TASK, "--model.recipe.lr", 0.1).assert_bad_input("model.recipe.lr was 0.003, and is now 0.1")
+    fit(*TASK, "--model.recipe.lr", 0.1).assert_bad_input("model.recipe.lr was 0.003 and is now 0.1")
     fit(*TASK, "--config", OVERLAYS / "weight_average.yaml").assert_bad_input("trainer.callbacks")
     fit(*TASK, "--model.recipe.optimizer_args.amsgrad", "true").assert_bad_input("optimizer_args")
     assert files() == before
-    assert "data.num_workers was None, and is now 1" in fit(*TASK, "--data.num_workers", 1).out
+    assert "data.num_workers was None and is now 1" in fit(*TASK, "--data.num_workers", 1).out
     assert outcome_of("run") == outcome_of("twin")
 
 
@@ -263,3 +263,15 @@ def test_a_stop_that_awaits_min_epochs_neither_validates_more_nor_is_forgotten(f
     fit(*TASK, *flags, epochs=9)
     assert outcome_of("run") == outcome_of("twin")
     assert sum(bool(loss) for _, loss, _ in outcome_of("run")["rows"]) == 4
+
+
+def test_only_the_runs_own_last_checkpoint_is_resumed(fit, stopped):
+    own = {"class_path": "ModelCheckpoint", "init_args": {"every_n_train_steps": 5, "save_last": True}}
+    flags = ["--trainer.callbacks", json.dumps([own])]
+    stopped(26, *flags, epochs=2)
+    assert [torch.load(f"run/checkpoints/{name}.ckpt")["global_step"] for name in ("own/last", "last")] == [
+        25,
+        27,
+    ]
+    shutil.copy("run/checkpoints/best.ckpt", "run/checkpoints/last.ckpt")
+    fit(*TASK, *flags, epochs=2).assert_bad_input("not written as last.ckpt")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning import Callback, Trainer
-from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins import Precision
@@ -50,9 +50,14 @@ class Fit(Experiment):
             "Under torchrun or srun, give --run_dir.",
         )
 
-    def callbacks(self) -> list[Callback]:
+    def callbacks(self, folder: RunFolder) -> list[Callback]:
         """The config's own callbacks, and each guard that they do not already include."""
         own = as_list(self.config_init.trainer.callbacks)
+        for each in own:
+            if (
+                isinstance(each, ModelCheckpoint) and each.dirpath is None
+            ):  # or it would replace our last.ckpt
+                each.dirpath = folder.last.parent / "own"
         guards = [guard for guard in self.guards() if not any(isinstance(each, type(guard)) for each in own)]
         wants_bar = self.config.trainer.enable_progress_bar is not False
         has_bar = any(isinstance(each, ProgressBar) for each in own)
@@ -106,7 +111,7 @@ class _Run:
         ).get("precision")
         self.trainer = fit.build_trainer(
             callbacks=[
-                *fit.callbacks(),
+                *fit.callbacks(folder),
                 processes.SharedBuffers(),
                 Position(),
                 self.summary,
@@ -140,6 +145,8 @@ class _Run:
         try:
             resume_from = self.folder.last if self.earlier.exists else None
             trainer.fit(fit.model, datamodule=fit.datamodule, ckpt_path=resume_from, weights_only=True)
+            if trainer.should_stop and trainer.global_step != trainer.max_steps:
+                console.print(f"Stopped early, after {trainer.global_step:,} updates.")
             summary.metrics = dict(self.checkpoints.best_metrics)
             self.checkpoints.load_best(trainer)
             summary.metrics |= evaluate("test", trainer, fit.model, fit.datamodule)
@@ -175,7 +182,7 @@ class _Run:
                 sep="\n",
             )
             if earlier.is_lengthened:
-                console.print("The schedule is stretched over the new length, so the rate may rise again.")
+                console.print("The schedule is laid over the new length, so the rate may jump.")
         elif was_started:
             console.print("The last attempt saved no updates, so this one starts from the beginning.")
         if not earlier.exists and fit.config.trainer.enable_model_summary is not False:
@@ -198,4 +205,8 @@ class _Run:
             return 128 + number
         if not isinstance(error, InputError):
             console.print(f"Run folder: {self.folder.path}")
+        if not isinstance(error, InputError | TrainingFault):
+            error.add_note(
+                f"The same command with --run_dir {self.folder.path} goes on from the last checkpoint."
+            )
         raise error

@@ -4,9 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from jsonargparse import ArgumentError, ArgumentParser, Namespace
+from lightning.pytorch.utilities import rank_zero_only
 
+from src.checks.findings import log
 from src.commands.flags import describe_cause
 from src.errors import InputError, require, suggest
+from src.runs.folder import RunFolder
 from src.runs.loading import SavedRun
 
 
@@ -42,6 +45,8 @@ class SavedRunParser(ArgumentParser):
         options.data = {
             name: _typed(name, text, saved.data_parameters()) for name, text in options.data.items()
         }
+        if RunFolder(Path(options.run_dir)).is_unfinished():
+            rank_zero_only(log.warning)("This run has not finished. Its best checkpoint so far is used.")
         return options, saved
 
 

@@ -55,6 +55,7 @@ class Checkpoints(LeanCallback, Checkpoint):
         self.stop_requests, self.every_minutes = stop_requests, every_minutes
         self.has_ended = False  # training is over, though the test may not be
         self._due_at = math.inf
+        self._saving: Path | None = None
         self._step = 0
         self.best_metrics: dict[str, float] = {}
         self._best_score: float | None = None
@@ -144,12 +145,13 @@ class Checkpoints(LeanCallback, Checkpoint):
         for logger in trainer.loggers:
             if isinstance(logger, MetricsFile):
                 logger.flush()
-        failure = None
+        failure, self._saving = None, path
         try:
             trainer.save_checkpoint(path, weights_only=False)
         except InputError as error:  # only the first process writes, and the others are waiting for it
             failure = str(error)
             trainer.strategy.barrier()
+        self._saving = None
         for message in filter(None, gather(failure)):
             raise InputError(message)
 
@@ -158,6 +160,7 @@ class Checkpoints(LeanCallback, Checkpoint):
     ) -> None:
         hardware = {"device": trainer.strategy.root_device.type, "precision": trainer.precision}
         checkpoint["surefit"] = {"format": FORMAT, **self.blueprint, **hardware, "has_ended": self.has_ended}
+        checkpoint["surefit"]["can_resume"] = self._saving == self.folder.last  # others are taken mid-step
         checkpoint["surefit"]["should_stop"] = (
             trainer.should_stop and not self.has_ended
         )  # it awaits min_epochs

@@ -51,6 +51,9 @@ class RunFolder:
         except (OSError, ValueError, TypeError):
             return {}
 
+    def is_unfinished(self) -> bool:
+        return self.last.exists() and self.read_summary().get("status") != "finished"
+
     @contextmanager
     def lock(self) -> Iterator[None]:
         """The system drops this lock however its process ends. Forked workers do not hold it."""

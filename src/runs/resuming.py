@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from fnmatch import fnmatch
 from typing import Any
 
+from src.checks.findings import listing
 from src.errors import InputError, require
 from src.runs.checkpoints import read_checkpoint
 from src.runs.folder import RunFolder
@@ -43,6 +44,11 @@ class EarlierAttempt:
             raise InputError(
                 f"{error} The run cannot go on from it: restore a copy, or choose another --run_dir."
             ) from error
+        require(
+            not checkpoint or checkpoint["surefit"]["can_resume"],
+            f"{folder.last} was not written as last.ckpt, so the run cannot go on from it exactly. Restore a "
+            "copy of last.ckpt, or choose another --run_dir.",
+        )
         self.exists = bool(checkpoint.get("global_step"))  # before its first update, there is nothing to keep
         checkpoint = checkpoint if self.exists else {}
         self.record = checkpoint.get("surefit", {})
@@ -64,15 +70,15 @@ class EarlierAttempt:
                 continue
             if key.startswith("trainer.") and key.split(".")[1].split("[")[0] not in config["trainer"]:
                 continue  # Lightning has dropped this argument
-            change = f"{key} was {before.get(key)}, and is now {now.get(key)}"
+            change = f"{key} was {before.get(key)} and is now {now.get(key)}"
             is_sound = key in _LENGTHS or any(fnmatch(key, pattern) for pattern in _HARMLESS)
             (self.changes if is_sound else refused).append(change)
             self.is_lengthened |= key in _LENGTHS
         require(
             not refused,
             f"The run in {self.folder.path} has another config, and is left as it is: "
-            f"{'; '.join(sorted(refused)[:3])}.\nUndo the change to go on with it, or choose another "
-            "--run_dir.",
+            f"{listing(sorted(refused, key=lambda change: 'class_path' not in change))}.\nUndo the change to "
+            "go on with it, or choose another --run_dir.",
         )
         if self.is_lengthened:
             epochs, steps = now["trainer.max_epochs"] or -1, now["trainer.max_steps"]
