@@ -102,4 +102,4 @@ def announce(finding: Finding) -> None:
 def listing(names: Sequence[str], most: int = 3) -> str:
     """Names for a sentence: "a", "a and b", or "a, b, c and 4 more"."""
     shown = [*names[:most], f"{len(names) - most} more"] if len(names) > most + 1 else list(names)
-    return shown[0] if len(shown) == 1 else f"{', '.join(shown[:-1])} and {shown[-1]}"
+    return "".join(shown) if len(shown) < 2 else f"{', '.join(shown[:-1])} and {shown[-1]}"

@@ -57,7 +57,7 @@ class Fit(Experiment):
             if (
                 isinstance(each, ModelCheckpoint) and each.dirpath is None
             ):  # or it would replace our last.ckpt
-                each.dirpath = folder.last.parent / "own"
+                each.dirpath = str((folder.last.parent / "own").resolve())
         guards = [guard for guard in self.guards() if not any(isinstance(each, type(guard)) for each in own)]
         wants_bar = self.config.trainer.enable_progress_bar is not False
         has_bar = any(isinstance(each, ProgressBar) for each in own)
