@@ -535,3 +535,10 @@ class StatisticsLearnedAfreshAsInWeightAveraging(Run):
 class Scripted(Run):
     def make_net(self):
         return torch.jit.script(nets.cnn())
+
+
+@case(None, "D")
+class EveryPixelShowsTheClass(Run):
+    def make_data(self, count):
+        labels = torch.randint(3, (count,))
+        return labels[:, None, None] - 1 + torch.randint(5, (count, 6, 6)) / 10, labels

@@ -91,12 +91,14 @@ def _leak_of_class(columns: Tensor, labels: Tensor) -> tuple[int, str] | None:
     # In data that is just easy, many columns follow the class closely.
     if best > 0.999 or (best > 0.95 and runner_up < 0.7):
         return index, f"the class explains {best:.1%} of its variance"
+    pure = []
     for index, column in enumerate(columns.T):
         values, groups, sizes = column.unique(return_inverse=True, return_counts=True)
         is_pure = len((groups * members.shape[1] + labels).unique()) == len(values)
         if is_pure and (sizes[sizes > 1] - 1).sum() >= len(labels) / 4:
-            return index, "each of its values occurs with one class only"
-    return None
+            pure.append(index)
+    is_leak = 0 < len(pure) <= 3 and explained.median() < 0.7
+    return (pure[0], "each of its values occurs with one class only") if is_leak else None
 
 
 def _leak_of_number(columns: Tensor, target: Tensor) -> tuple[int, str] | None:
