@@ -110,8 +110,9 @@ class Job:
         for member in self.members:
             member.join(120)
             if member.is_alive():
+                statuses = [each.exitcode for each in self.members]
                 self.send(signal.SIGKILL)
-                raise TimeoutError(self.log.read_text())
+                raise TimeoutError(f"statuses {statuses}\n{self.log.read_text()}")
         return self.members[0].exitcode
 
 

@@ -102,3 +102,8 @@ def test_two_nodes_through_torchrun():
         for node in nodes:
             node.terminate()
     assert (summary_of()["processes"], summary_of()["samples"]) == (2, 9 * 2 * 64)
+
+
+def test_a_signal_while_one_rank_is_still_loading_leaves_nobody_waiting():
+    assert two_processes("--data", "tests.toys.SignalledWhileLoading") == [128 + signal.SIGTERM] * 2
+    assert summary_of()["status"] == "interrupted"

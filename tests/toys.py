@@ -2,6 +2,7 @@
 
 import os
 import random
+import signal
 
 import lightning
 import numpy as np
@@ -12,6 +13,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from src.data import Digits
 from src.tasks import Classification
 
 
@@ -141,3 +143,10 @@ class RecordsItsRank(Classification):
     def on_train_end(self):
         record = {"first": self.first, "norm": self.norm, "weights": list(self.parameters())}
         torch.save(record, f"{self.trainer.default_root_dir}/rank{self.global_rank}.pt")
+
+
+class SignalledWhileLoading(Digits):
+    def load_splits(self):
+        if os.environ["LOCAL_RANK"] == "1":
+            os.kill(os.getpid(), signal.SIGTERM)
+        return super().load_splits()

@@ -73,31 +73,41 @@ class Fit(Experiment):
 
 
 def main(args: list[str]) -> int:
-    fit = Fit(args)
+    with ExitStack() as stack:
+        stop_requests = StopRequests()
+        # One of several processes must not die while it loads its data: the others would wait for it.
+        listens_early = processes.is_one_of_several()
+        if listens_early:
+            stack.enter_context(stop_requests)
+        fit = Fit(args)
+        run = _Run(fit, _claim_folder(fit, stack), stop_requests)
+        if run.trainer.is_global_zero:
+            stack.enter_context(run.folder.lock())
+        run.read_folder()
+        if run.earlier.is_finished and not run.earlier.is_lengthened:
+            console.print(f"The run in {run.folder.path} is finished. Nothing was changed.")
+            return 0
+        if not listens_early:
+            stack.enter_context(stop_requests)
+        return run.carry_out()
+
+
+def _claim_folder(fit: Fit, stack: ExitStack) -> RunFolder:
     given = fit.config.run_dir or (
         processes.was_started_by_us() and os.environ.get(processes.FOLDER_VARIABLE)
     )
     folder = RunFolder(Path(given)) if given else RunFolder.new(fit.name)
-    with ExitStack() as stack:
-        if not given:
-            stack.callback(folder.remove_if_empty)
-        os.environ[processes.FOLDER_VARIABLE] = str(folder.path)
-        stack.callback(os.environ.pop, processes.FOLDER_VARIABLE)
-        run = _Run(fit, folder)
-        if run.trainer.is_global_zero:
-            stack.enter_context(folder.lock())
-        run.read_folder()
-        if run.earlier.is_finished and not run.earlier.is_lengthened:
-            console.print(f"The run in {folder.path} is finished. Nothing was changed.")
-            return 0
-        with run.stop_requests:
-            return run.carry_out()
+    if not given:
+        stack.callback(folder.remove_if_empty)
+    os.environ[processes.FOLDER_VARIABLE] = str(folder.path)
+    stack.callback(os.environ.pop, processes.FOLDER_VARIABLE)
+    return folder
 
 
 class _Run:
-    def __init__(self, fit: Fit, folder: RunFolder) -> None:
+    def __init__(self, fit: Fit, folder: RunFolder, stop_requests: StopRequests) -> None:
         self.fit, self.folder = fit, folder
-        self.stop_requests, self.summary = StopRequests(), Summary(folder)
+        self.stop_requests, self.summary = stop_requests, Summary(folder)
         self.checkpoints = Checkpoints(
             folder, fit.blueprint(), self.stop_requests, **vars(fit.config.checkpoints)
         )

@@ -40,9 +40,12 @@ def was_started_by_us() -> bool:
     return os.environ.get(_PARENT_VARIABLE) == str(os.getppid())
 
 
+def is_one_of_several() -> bool:
+    return any(os.environ.get(name, "1") != "1" for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS"))
+
+
 def is_launched_externally() -> bool:
-    counts = (os.environ.get(name, "1") for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS"))
-    return FOLDER_VARIABLE not in os.environ and any(count != "1" for count in counts)
+    return is_one_of_several() and FOLDER_VARIABLE not in os.environ
 
 
 def check_launch(trainer: Trainer) -> None:
