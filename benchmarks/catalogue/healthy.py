@@ -483,7 +483,7 @@ class LazyLayersAndATensorRate(Run):
 class GANThatTogglesItsOptimizers(GAN):
     def update(self, inputs, targets, index):
         for optimizer in self.optimizers:
-            with optimizer.toggled_model():
+            with optimizer.toggle_model():
                 optimizer.zero_grad()
                 sign = 1 if optimizer is self.optimizers[0] else -1
                 fakes = self.net.generator(torch.randn(len(inputs), 8))

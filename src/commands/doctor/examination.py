@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from lightning import LightningDataModule, LightningModule, Trainer
 from torch import Tensor
+from torch.nn.parameter import UninitializedBuffer, is_lazy
 from torch.utils._pytree import tree_map_only
 
 from src.callbacks import LearningGuard, NaNGuard, StepOrderGuard
@@ -149,7 +150,10 @@ def _copy_of(module: LightningModule) -> LightningModule:
     held = [
         tensor for layer in module.modules() for _, tensor in tensors_in(vars(layer)) if not tensor.is_leaf
     ]
-    twin = copy.deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in held})
+    copies: dict[int, Tensor] = {id(tensor): tensor.detach().clone() for tensor in held}
+    # So do the buffers of a lazy layer that has not been called.
+    copies |= {id(b): UninitializedBuffer().to(b.device, b.dtype) for b in module.buffers() if is_lazy(b)}
+    twin = copy.deepcopy(module, copies)
     for parameter in twin.parameters():
         if not parameter.is_leaf:  # TorchScript copies its parameters inside the graph
             parameter.detach_().requires_grad_()
