@@ -156,9 +156,8 @@ def test_an_image_folder_and_fine_tuning_from_its_run(fit, predict, export):
         ).status
         == 0
     )
-    assert toys.same_weights(
-        load("tuned").net.body, load("run").net.body
-    )  # frozen, BatchNorm's statistics too
+    # Frozen, BatchNorm's statistics too.
+    assert toys.same_weights(load("tuned").net.body, load("run").net.body)
     assert load("tuned").net.head.out_features == 3
 
 

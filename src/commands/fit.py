@@ -54,9 +54,8 @@ class Fit(Experiment):
         """The config's own callbacks, and each guard that they do not already include."""
         own = as_list(self.config_init.trainer.callbacks)
         for each in own:
-            if (
-                isinstance(each, ModelCheckpoint) and each.dirpath is None
-            ):  # or it would replace our last.ckpt
+            # Left to itself, it would replace the run's last.ckpt.
+            if isinstance(each, ModelCheckpoint) and each.dirpath is None:
                 each.dirpath = str((folder.last.parent / "own").resolve())
         guards = [guard for guard in self.guards() if not any(isinstance(each, type(guard)) for each in own)]
         wants_bar = self.config.trainer.enable_progress_bar is not False
@@ -116,9 +115,9 @@ class _Run:
         purge: dict[str, Any] = {"purge_step": self.earlier.logged_steps} if self.earlier.exists else {}
         board = TensorBoardLogger(folder.path, "tensorboard", version="", default_hp_metric=False, **purge)
         # A run keeps the precision that was chosen for it, on whatever machine it goes on.
-        precision = fit.config.trainer.precision or self.earlier.record.get("config", {}).get(
-            "trainer", {}
-        ).get("precision")
+        earlier_precision = (
+            self.earlier.record["config"]["trainer"]["precision"] if self.earlier.exists else None
+        )
         self.trainer = fit.build_trainer(
             callbacks=[
                 *fit.callbacks(folder),
@@ -128,7 +127,7 @@ class _Run:
                 self.checkpoints,
             ],
             logger=[self.metrics_file, board, *as_list(fit.config_init.trainer.logger)],
-            precision=precision,
+            precision=fit.config.trainer.precision or earlier_precision,
             default_root_dir=folder.path,
             enable_checkpointing=True,
             enable_model_summary=False,

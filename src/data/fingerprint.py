@@ -39,8 +39,7 @@ def _describe(dataset: object) -> str:
 def _content(dataset: TensorDataset) -> str:
     total = 0
     for tensor in dataset.tensors:
-        for part in tensor.split(
-            max(1, _CHUNK_BYTES // max(1, tensor[:1].nbytes))
-        ):  # a corpus may exceed memory
+        # In parts, since a corpus may exceed memory.
+        for part in tensor.split(max(1, _CHUNK_BYTES // max(1, tensor[:1].nbytes))):
             total = zlib.crc32(part.cpu().flatten().contiguous().view(torch.uint8).numpy().data, total)
     return f"{total:08x}"

@@ -81,9 +81,8 @@ class ImageFolder(ImageDataModule):
         is_streamed = len(paths) * image_bytes > self.memory_mb * 2**20
         if is_streamed:
             tiny = Decoder(1, 8, 8)
-            for_each(
-                lambda index: tiny(paths[index]), len(paths)
-            )  # a damaged file should not wait for its epoch
+            # A damaged file should not wait for its epoch.
+            for_each(lambda index: tiny(paths[index]), len(paths))
         datasets = {
             name: self._dataset(
                 [path for path, _ in entries], [indices[label] for _, label in entries], is_streamed
@@ -114,9 +113,8 @@ class ImageFolder(ImageDataModule):
             for path in files
             if is_image(path) and path.parent != folder
         ]
-        entries = entries or [
-            (path, folder.name) for path in files if is_image(path) and is_root
-        ]  # as for a GAN
+        # A flat folder, as for a GAN, is one class.
+        entries = entries or [(path, folder.name) for path in files if is_image(path) and is_root]
         if strays := sorted(set(files) - {path for path, _ in entries}):
             self.notes.append(
                 f"Left out, as not in a known image format or not in a class's folder: {len(strays):,} "

@@ -106,9 +106,8 @@ class _EpochSampler(DistributedSampler):
             generator = torch.Generator().manual_seed(_mix(self.seed, -1 - self.epoch))
             order = torch.randperm(self.size, generator=generator) + self.epoch * self.size
             self.epoch += 1  # for loops that never call set_epoch
-        for part in order[self.rank :: self.num_replicas][skipped : len(self)].split(
-            2**16
-        ):  # a list is five times larger
+        # In parts, since a list is five times larger than the tensor.
+        for part in order[self.rank :: self.num_replicas][skipped : len(self)].split(2**16):
             yield from part.tolist()
 
 

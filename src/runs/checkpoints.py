@@ -133,9 +133,8 @@ class Checkpoints(LeanCallback, Checkpoint):
     def _save(self, trainer: Trainer, path: Path) -> None:
         model = trainer.lightning_module
         bad = [name for name, weight in model.named_parameters() if not is_finite(weight)]
-        bad += [
-            name for name, buffer in model.named_buffers() if buffer.isnan().any()
-        ]  # a mask can be infinite
+        # A mask can be infinite.
+        bad += [name for name, buffer in model.named_buffers() if buffer.isnan().any()]
         for name in chain(*gather(bad)):
             message = f"{name} holds NaN or Inf, so it was not written over {path.name}."
             fix = "turn NaNGuard on to find the cause. Most often the learning rate is too high."
@@ -161,9 +160,8 @@ class Checkpoints(LeanCallback, Checkpoint):
         hardware = {"device": trainer.strategy.root_device.type, "precision": trainer.precision}
         checkpoint["surefit"] = {"format": FORMAT, **self.blueprint, **hardware, "has_ended": self.has_ended}
         checkpoint["surefit"]["can_resume"] = self._saving == self.folder.last  # others are taken mid-step
-        checkpoint["surefit"]["should_stop"] = (
-            trainer.should_stop and not self.has_ended
-        )  # it awaits min_epochs
+        # A stop can be waiting for min_epochs.
+        checkpoint["surefit"]["should_stop"] = trainer.should_stop and not self.has_ended
         checkpoint["surefit"]["logged_steps"] = trainer.fit_loop.epoch_loop._batches_that_stepped
         # They repeat the blueprint, and can hold objects that would not load with weights_only=True.
         for key in ("hyper_parameters", "datamodule_hyper_parameters"):

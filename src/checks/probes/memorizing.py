@@ -26,9 +26,8 @@ def check_memorizing(model: nn.Module, step: Step, batches: list[Any], report: R
     batch = _few_samples(batches)
     model.eval()  # no dropout
     for layer in model.modules():
-        if isinstance(
-            layer, _NormBase | nn.RNNBase
-        ):  # cuDNN's recurrent layers have no backward in eval mode
+        # cuDNN's recurrent layers have no backward in eval mode.
+        if isinstance(layer, _NormBase | nn.RNNBase):
             layer.training = True
     trace = trace_step(model, step, _fresh(batch))
     if trace.loss is None or not trace.loss.requires_grad or not trace.loss.isfinite():

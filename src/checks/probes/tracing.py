@@ -113,9 +113,8 @@ class _Recorder(TorchFunctionMode):
     def leave(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         self._stack.pop()
         first = next((tensor for _, tensor in tensors_in(output) if tensor.ndim), None)
-        if (
-            first is not None and not isinstance(layer, _Loss) and not hasattr(layer, "compute")
-        ):  # nor a metric
+        # Neither a loss nor a metric is a layer.
+        if first is not None and not isinstance(layer, _Loss) and not hasattr(layer, "compute"):
             self.trace.calls.append(LayerCall(layer, args, kwargs, first, is_outermost=not self._stack))
 
     def __torch_function__(

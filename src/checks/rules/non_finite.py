@@ -68,9 +68,8 @@ class NonFinite(Rule):
     def check_loss(self, value: float, loss: Tensor | None) -> None:
         if not math.isfinite(value):
             self._bad_loss = value
-            if (
-                self.skips >= self.max_skips and not self._is_shared
-            ):  # or the others would wait for this backward
+            # With several processes it must go on, or the others would wait for this backward.
+            if self.skips >= self.max_skips and not self._is_shared:
                 self.explain_loss(value, self._passes[-1:], loss)
 
     def screen_update(self, update: Update) -> None:

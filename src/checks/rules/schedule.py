@@ -61,9 +61,8 @@ class Scheduling(Rule):
             if track.scheduler.optimizer is not update.optimizer:
                 continue
             if track.updates > 4 and track.scheduler in self.run.plan.scheduler_periods and track.steps:
-                self._tracks = [
-                    each for each in self._tracks if each is not track
-                ]  # Lightning keeps the pace
+                # From here on, Lightning keeps the pace.
+                self._tracks = [each for each in self._tracks if each is not track]
             has_stepped = track.notice_step()
             if has_stepped and track.is_suspected:
                 track.is_suspected = False
