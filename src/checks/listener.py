@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from . import spies
 from .events import Backward, Clip, Gradients, Update
-from .tensors import with_gradients
+from .tensors import length_of, with_gradients
 
 if TYPE_CHECKING:
     from .observer import Observer
@@ -63,7 +63,7 @@ class Listener:
 
     def loader_start(self, call: _Call, loader: Any) -> Any:
         if not self._run.is_paused:
-            self._run.begin_loader(_length(loader))
+            self._run.begin_loader(length_of(loader) or 0)
         return call(loader)
 
     # Clipping
@@ -173,13 +173,6 @@ class Listener:
         if update is not None:
             self._unscaled.discard(optimizer)
             self._run.end_update(update)
-
-
-def _length(loader: Any) -> int:
-    try:
-        return len(loader)
-    except TypeError:  # a stream
-        return 0
 
 
 def _as_list(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:

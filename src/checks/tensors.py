@@ -1,12 +1,13 @@
 """Questions about tensors, and about the batches and modules that hold them."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
 
 
 def tensors_in(value: Any, path: str = "batch") -> Iterator[tuple[str, Tensor]]:
@@ -22,6 +23,18 @@ def tensors_in(value: Any, path: str = "batch") -> Iterator[tuple[str, Tensor]]:
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         for field in dataclasses.fields(value):
             yield from tensors_in(getattr(value, field.name), f"{path}.{field.name}")
+
+
+def copy_of(batch: Any) -> Any:
+    """For running a step more than once, since it may change its batch in place."""
+    return tree_map_only(Tensor, Tensor.clone, batch)
+
+
+def length_of(loader: object) -> int | None:
+    try:
+        return len(loader) if isinstance(loader, Sized) else None
+    except TypeError:  # a DataLoader over a stream
+        return None
 
 
 def dense_values(tensor: Tensor) -> Tensor:

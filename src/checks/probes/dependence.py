@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from ..findings import Report
 from ..hooks import module_names
 from ..randomness import TorchRandomState
-from ..tensors import device_of, tensors_in
+from ..tensors import copy_of, device_of, tensors_in
 from .checklist import NotApplicable
 from .sample import inputs_in, targets_in
 from .tracing import Step, Trace, trace_step
@@ -185,7 +185,7 @@ def _same(flat: Tensor, sequences: Tensor) -> bool:
 
 def check_repeatability(model: nn.Module, step: Step, batch: Any, report: Report) -> None:
     """Finds dropout written by hand. Gaussian noise, as in a variational model, is left alone."""
-    first, second = (trace_step(model, step, tree_map_only(Tensor, Tensor.clone, batch)) for _ in range(2))
+    first, second = (trace_step(model, step, copy_of(batch)) for _ in range(2))
     if first.mask_drawn_in is None or first.model_output is None or second.model_output is None:
         return
     if _moved(first.model_output, second.model_output).any():

@@ -11,6 +11,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.utils._pytree import tree_map_only
 
 from ..findings import Report
+from ..tensors import copy_of
 from .checklist import NotApplicable
 from .sample import inputs_in
 from .tracing import Step, Trace, trace_step
@@ -29,7 +30,7 @@ def check_memorizing(model: nn.Module, step: Step, batches: list[Any], report: R
         # cuDNN's recurrent layers have no backward in eval mode.
         if isinstance(layer, _NormBase | nn.RNNBase):
             layer.training = True
-    trace = trace_step(model, step, _fresh(batch))
+    trace = trace_step(model, step, copy_of(batch))
     if trace.loss is None or not trace.loss.requires_grad or not trace.loss.isfinite():
         raise NotApplicable("the step gives no finite loss with a gradient")
     first, floor = trace.loss.item(), _floor(trace)
@@ -63,7 +64,7 @@ def _train(model: nn.Module, step: Step, batch: Any, rate: float, goal: float) -
     optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=rate)
     deadline, recent = perf_counter() + _SECONDS_A_RATE, [math.inf]
     for count in range(1, _MOST_STEPS + 1):
-        loss = trace_step(model, step, _fresh(batch), with_layers=False).loss
+        loss = trace_step(model, step, copy_of(batch), with_layers=False).loss
         if loss is None or not loss.isfinite():
             return math.inf, count
         recent = [*recent[-2:], loss.item()]
@@ -83,10 +84,6 @@ def _few_samples(batches: list[Any]) -> Any:
     return tree_map_only(
         Tensor, lambda each: each[:_SAMPLES] if each.ndim and len(each) == size else each, batches[0]
     )
-
-
-def _fresh(batch: Any) -> Any:
-    return tree_map_only(Tensor, Tensor.clone, batch)  # a step may change its batch in place
 
 
 def _floor(trace: Trace) -> float:

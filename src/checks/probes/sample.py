@@ -1,6 +1,6 @@
 """Reads a bounded part of a loader."""
 
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, SequentialSampler
 
 from ..rules.shuffling import labels_in
-from ..tensors import is_finite, tensors_in
+from ..tensors import is_finite, length_of, tensors_in
 
 _MOST_SAMPLES = 100_000
 _MOST_SECONDS = 4.0
@@ -66,13 +66,6 @@ class Sample:
     def spread(self, count: int) -> list[Any]:
         """Batches from all over the sample, in case it is sorted."""
         return self.batches[:: max(1, len(self.batches) // count)][:count]
-
-
-def length_of(loader: object) -> int | None:
-    try:
-        return len(loader) if isinstance(loader, Sized) else None
-    except TypeError:  # a DataLoader over a stream
-        return None
 
 
 def inputs_in(batch: Any) -> Tensor:

@@ -14,16 +14,15 @@ import torch
 from lightning import LightningDataModule, LightningModule, Trainer
 from torch import Tensor
 from torch.nn.parameter import UninitializedBuffer, is_lazy
-from torch.utils._pytree import tree_map_only
 
 from src.callbacks import LearningGuard, NaNGuard, StepOrderGuard
 from src.checks.findings import Report
 from src.checks.probes import augmentation, leaks
 from src.checks.probes.checklist import Checklist, NotApplicable
-from src.checks.probes.sample import Sample, labels_throughout, length_of
+from src.checks.probes.sample import Sample, labels_throughout
 from src.checks.randomness import preserved_randomness
 from src.checks.rules.shuffling import check_order
-from src.checks.tensors import device_of, tensors_in
+from src.checks.tensors import copy_of, device_of, length_of, tensors_in
 from src.commands.doctor.result import Examination
 from src.commands.doctor.trial import MOST_BATCHES, Hopeless, Trial
 from src.errors import require
@@ -68,7 +67,7 @@ def examine(module: LightningModule, data: Data, report: Report, **trainer_optio
         result = Examination(Checklist(report), samples["training"])
         _probe_data(result.checklist, data, samples)
 
-        module, trial = _copy_of(module), Trial(result, samples)
+        module, trial = _twin_of(module), Trial(result, samples)
         nan_guard = NaNGuard()
         nan_guard._saves_batch = False
         guards = [trial, nan_guard, StepOrderGuard(), LearningGuard()]
@@ -140,12 +139,10 @@ class _Repeated:
         return self._length
 
     def __iter__(self) -> Iterator[Any]:
-        return (
-            tree_map_only(Tensor, Tensor.clone, batch) for batch in islice(cycle(self._batches), self._length)
-        )
+        return (copy_of(batch) for batch in islice(cycle(self._batches), self._length))
 
 
-def _copy_of(module: LightningModule) -> LightningModule:
+def _twin_of(module: LightningModule) -> LightningModule:
     # Tensors inside a graph, such as a kept loss or weight_norm's weight, refuse to be copied.
     held = [
         tensor for layer in module.modules() for _, tensor in tensors_in(vars(layer)) if not tensor.is_leaf

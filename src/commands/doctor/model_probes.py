@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 from lightning import Trainer
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from src.callbacks.nan import call_step
 from src.checks.findings import Report
@@ -22,7 +20,7 @@ from src.checks.probes.sample import Sample
 from src.checks.probes.tracing import Step, Trace, trace_step
 from src.checks.rules.modes import EvaluationMode
 from src.checks.rules.non_finite import DATA_FIX, describe_values
-from src.checks.tensors import is_finite, tensors_in
+from src.checks.tensors import copy_of, is_finite, tensors_in
 from src.commands.doctor.result import Examination
 
 
@@ -44,7 +42,7 @@ class ModelProbes:
 
     def _placed(self, batch: Any) -> Any:
         """As Lightning would hand it to the step."""
-        batch = self._trainer.precision_plugin.convert_input(tree_map_only(Tensor, Tensor.clone, batch))
+        batch = self._trainer.precision_plugin.convert_input(copy_of(batch))
         return self._trainer.strategy.batch_to_device(self._module._on_before_batch_transfer(batch))
 
     def run(self) -> bool:
