@@ -50,7 +50,7 @@ class Guard(LeanCallback):
         if self._run is None:
             schedulers: list[Any] = [config.scheduler for config in trainer.lr_scheduler_configs]
             self._run = Observer(
-                pl_module, trainer.optimizers, schedulers, _plan(trainer), trainer.global_step
+                pl_module, trainer.optimizers, schedulers, plan_of(trainer), trainer.global_step
             )
             self._run.loss_factor = lambda: trainer.accumulate_grad_batches
             self._run.start()
@@ -149,7 +149,7 @@ def evaluation_losses(trainer: Trainer) -> dict[str, float]:
     return {name: float(value) for name, value in logged.items() if "loss" in name.lower()}
 
 
-def _plan(trainer: Trainer) -> Plan:
+def plan_of(trainer: Trainer) -> Plan:
     if math.isinf(trainer.num_training_batches):
         return Plan(scheduler_periods={config.scheduler: 2 for config in _stepped_by(trainer)})
     batches = int(trainer.num_training_batches)

@@ -1,5 +1,7 @@
 """Logs a callback's values beside Lightning's own, without the cost of `self.log`."""
 
+from pathlib import Path
+
 import torch
 from lightning import Trainer
 
@@ -17,3 +19,9 @@ def log_values(trainer: Trainer, values: dict[str, float]) -> None:
     for logger in trainer.loggers:
         logger.log_metrics(values, step=trainer.fit_loop.epoch_loop._batches_that_stepped)
     trainer.callback_metrics.update({name: torch.tensor(value) for name, value in values.items()})
+
+
+def folder_of(trainer: Trainer) -> Path:
+    """Where a callback puts its files. `trainer.log_dir` would wait for the other processes."""
+    logger = trainer.logger if trainer.is_global_zero else None
+    return Path((logger and logger.log_dir) or trainer.default_root_dir)

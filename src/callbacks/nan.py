@@ -2,18 +2,20 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from inspect import signature
-from pathlib import Path
 from typing import Any
 
+import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.strategies import ParallelStrategy
 
 from src.callbacks.guard import Guard, evaluation_losses, loss_in, share_findings
+from src.callbacks.logging import folder_of
 from src.checks.codes import Severity
 from src.checks.events import Rule
 from src.checks.observer import Observer
 from src.checks.randomness import TorchRandomState
 from src.checks.replay import Pass
+from src.checks.rules.latch import LatchedNonFinite, can_latch
 from src.checks.rules.non_finite import NonFinite
 from src.checks.tensors import is_finite, tensors_in
 from src.errors import require
@@ -27,14 +29,20 @@ class NaNGuard(Guard):
         severity: New severities by code.
         max_skips: How many non-finite updates to skip before the run is stopped. A skipped update leaves
             weights, optimiser state and BatchNorm statistics as they were.
+        latch: Judge updates on the device, and read the verdict when logging. Unless set, on CUDA only.
+            It needs fused optimisers in one process, and no skipping or fp16 scaler.
     """
 
     def __init__(
-        self, ignore: Sequence[str] = (), severity: Mapping[str, Severity] | None = None, max_skips: int = 0
+        self,
+        ignore: Sequence[str] = (),
+        severity: Mapping[str, Severity] | None = None,
+        max_skips: int = 0,
+        latch: bool | None = None,
     ) -> None:
         super().__init__(ignore, severity)
         require(max_skips >= 0, f"max_skips must be 0 or more, not {max_skips}.")
-        self.max_skips = max_skips
+        self.max_skips, self.latch = max_skips, latch
         self._skipped = 0
         self._saves_batch = True
         self._rule: NonFinite | None = None
@@ -51,17 +59,29 @@ class NaNGuard(Guard):
         return [self._rule]
 
     def _new_rule(self, run: Observer, trainer: Trainer) -> NonFinite:
-        folder = Path(trainer.default_root_dir)
-        if trainer.is_global_zero and trainer.logger is not None and trainer.logger.log_dir is not None:
-            folder = Path(trainer.logger.log_dir)
-        rule = NonFinite(
-            run,
-            self._report,
-            self.max_skips,
-            folder if self._saves_batch else None,
-        )
+        folder = folder_of(trainer) if self._saves_batch else None
+        if self._latches(run, trainer):
+            return LatchedNonFinite(run, self._report, folder)
+        rule = NonFinite(run, self._report, self.max_skips, folder)
         rule.skips = self.skipped
         return rule
+
+    def _latches(self, run: Observer, trainer: Trainer) -> bool:
+        is_wanted = trainer.strategy.root_device.type == "cuda" if self.latch is None else self.latch
+        skips = self.max_skips or getattr(trainer.precision_plugin, "scaler", None) is not None
+        return is_wanted and not skips and can_latch(run.optimizers, self._report)
+
+    # A latched fault must be read before anything is made of the weights.
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run is not None and self._run.reads_late:
+            with torch.inference_mode(False):
+                self._run.flush()
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self.on_validation_start(trainer, pl_module)
 
     # A NaN in evaluation spares the weights, but no checkpoint would ever count as the best.
 

@@ -9,6 +9,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from src.callbacks.guard import loss_in
 from src.callbacks.lean import LeanCallback
+from src.callbacks.logging import is_due
 from src.callbacks.throughput import learning_rates, samples_in
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)  # users' text stays text
@@ -26,6 +27,7 @@ class RunProgress(LeanCallback, ProgressBar):
         self._shown_at = self._since = 0.0
         self._samples = 0
         self._status = ""
+        self._loss: list[str] = []
 
     def disable(self) -> None:
         self._is_enabled = False
@@ -53,15 +55,16 @@ class RunProgress(LeanCallback, ProgressBar):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._samples += samples_in(batch) * trainer.world_size
+        # Reading the loss makes the host wait for the device, so it is done only when logging does.
+        if is_due(trainer) and (loss := loss_in(outputs)) is not None:
+            self._loss = [f"loss {loss.item() * trainer.accumulate_grad_batches:.3f}"]
         now = perf_counter()
         is_last = trainer.is_last_batch or trainer.should_stop or trainer.global_step == trainer.max_steps
         if not self._is_enabled or (now - self._shown_at < _REFRESH_SECONDS and not is_last):
             return
         self._shown_at = now
         epochs = f"/{trainer.max_epochs}" if (trainer.max_epochs or 0) > 0 else ""
-        parts = [f"epoch {trainer.current_epoch + 1}{epochs}"]
-        if (loss := loss_in(outputs)) is not None:
-            parts.append(f"loss {loss.item() * trainer.accumulate_grad_batches:.3f}")
+        parts = [f"epoch {trainer.current_epoch + 1}{epochs}", *self._loss]
         parts += [f"{name} {rate:.1e}" for name, rate in learning_rates(trainer).items()]
         parts.append(f"{self._samples / (now - self._since):,.0f} samples/s")
         self._status = "  ".join(parts)

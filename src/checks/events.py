@@ -25,7 +25,11 @@ class Backward:
     """One backward pass. `loss` is as it was before any gradient scaler multiplied it."""
 
     loss: Tensor
-    value: float
+
+    @cached_property
+    def value(self) -> float:
+        """Reading it makes the host wait for the device."""
+        return self.loss.item() if self.loss.numel() == 1 else 0.0
 
     @cached_property
     def nodes(self) -> list[graph.Node]:
@@ -53,6 +57,10 @@ class Gradients:
         norms = {parameter: norm / scale for parameter, norm in gradient_norms(parameters).items()}
         return cls(math.hypot(*norms.values()), norms)
 
+    @classmethod
+    def measure_on_device(cls, parameters: list[Tensor]) -> Gradients:
+        return cls(nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None]))
+
 
 @dataclass
 class Update:
@@ -71,8 +79,12 @@ class Update:
     gradients: Gradients
     clip: Clip | None
     scale: float | None
-    norm: float
-    is_applied: bool
+    is_applied: bool = True
+
+    @cached_property
+    def norm(self) -> float:
+        """Reading it makes the host wait for the device."""
+        return float(self.gradients.norm)
 
 
 class Record(NamedTuple):

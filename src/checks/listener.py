@@ -54,7 +54,7 @@ class Listener:
             return call(tensors, *args, **kwargs)
         scaled, self._scaled = self._scaled, None
         loss = scaled[1] if scaled and scaled[0] is loss else loss
-        backward = Backward(loss, loss.item() if loss.numel() == 1 else 0.0)
+        backward = Backward(loss)
         self._run.begin_backward(backward)
         self._unheard(call, tensors, *args, **kwargs)
         self._measured.clear()
@@ -100,7 +100,7 @@ class Listener:
             if returns_norm and not self._run.wants_detail and clipped == set(map(id, own)):
                 reuse_for = optimizer
             else:
-                self._measured[optimizer] = Gradients.measure(own)
+                self._measured[optimizer] = self._measure(own)
         norm = self._unheard(call)
         if reuse_for is not None:
             self._measured[reuse_for] = Gradients(norm)
@@ -161,11 +161,16 @@ class Listener:
         parameters, gradients = with_gradients(optimizer), self._measured.pop(optimizer, None)
         if gradients is None:
             scale = getattr(optimizer, "grad_scale", None)  # a fused optimiser unscales as it steps
-            gradients = Gradients.measure(parameters, 1.0 if scale is None else float(scale))
-        norm, clip = float(gradients.norm), self._clips.pop(optimizer, None)
-        is_applied = self._scale is None or math.isfinite(norm)
-        self._update = Update(optimizer, parameters, gradients, clip, self._scale, norm, is_applied)
-        self._run.begin_update(self._update)
+            gradients = self._measure(parameters, scale)
+        update = Update(optimizer, parameters, gradients, self._clips.pop(optimizer, None), self._scale)
+        update.is_applied = self._scale is None or math.isfinite(update.norm)
+        self._update = update
+        self._run.begin_update(update)
+
+    def _measure(self, parameters: list[Tensor], scale: Tensor | None = None) -> Gradients:
+        if self._run.reads_late and scale is None and not self._run.wants_detail:
+            return Gradients.measure_on_device(parameters)
+        return Gradients.measure(parameters, 1.0 if scale is None else float(scale))
 
     @torch.compiler.disable
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:

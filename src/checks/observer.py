@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -22,6 +23,10 @@ _EARLY_INSPECTIONS = (10, 25, 50)  # much goes wrong early
 _INSPECTION_INTERVAL = 100
 _RECORDS_AT_ONCE = 50
 _EVENTS = [name for name in vars(Rule) if not name.startswith("_") and name != "flag"]
+
+
+def is_routinely_inspected(step: int) -> bool:
+    return step <= _FIRST_INSPECTIONS or step in _EARLY_INSPECTIONS or step % _INSPECTION_INTERVAL == 0
 
 
 @dataclass
@@ -48,6 +53,7 @@ class Observer:
         losses: Those of the update in progress.
         loss_factor: If set, the loss of each backward pass is added to `losses`, times this.
         detail_interval: Measure each parameter's gradient at every so many updates, besides inspections.
+        reads_late: Leave losses and norms on the device until `flush`.
     """
 
     def __init__(
@@ -66,7 +72,8 @@ class Observer:
         self._loader_started = False
         self.detail_interval: int | None = None
         self.is_inspecting = True
-        self.losses: list[float] = []
+        self.losses: list[Any] = []  # tensors, if they are read late
+        self.reads_late = False
         self.loss_factor: Callable[[], float] | None = None
         self._records: list[Record] = []
         self.rules: list[Rule] = []
@@ -120,15 +127,16 @@ class Observer:
             handler(batch, index)
 
     def end_batch(self, is_logged: bool) -> None:
+        if is_logged:
+            self.flush()  # first, so that the wait for the device counts as this batch's time
         self.emit("after_batch")
         if is_logged:
-            self.flush()
             self.emit("after_logged_batch")
 
     def flush(self) -> None:
         records, self._records = self._records, []
         if records:
-            self.emit("on_records", records)
+            self.emit("on_records", _read(records) if self.reads_late else records)
 
     def finish(self) -> None:
         self.flush()
@@ -193,7 +201,8 @@ class Observer:
 
     def begin_backward(self, backward: Backward) -> None:
         if self.loss_factor is not None:
-            self.losses.append(backward.value * self.loss_factor())
+            loss = backward.loss.detach().mean() if self.reads_late else backward.value
+            self.losses.append(loss * self.loss_factor())
         self._is_between_updates = False
         self.emit("before_backward", backward)
         if self.is_inspecting:
@@ -232,11 +241,19 @@ class Observer:
         losses, self.losses = self.losses, []
         if update.is_applied and update.parameters:
             loss = sum(losses) / len(losses) if losses else None
-            self._records.append(Record(self.step, update.optimizer, loss, update.norm, update.clip))
+            norm: Any = update.gradients.norm if self.reads_late else update.norm
+            self._records.append(Record(self.step, update.optimizer, loss, norm, update.clip))
         if self.is_inspecting or len(self._records) >= _RECORDS_AT_ONCE:
             self.flush()
         self.step += 1
         self.is_inspecting = self.step <= self._inspect_until
-        if self.step % _INSPECTION_INTERVAL == 0 or self.step in _EARLY_INSPECTIONS:
+        if is_routinely_inspected(self.step):
             self.inspect()
         self._is_between_updates = True
+
+
+def _read(records: list[Record]) -> list[Record]:
+    """Brings their tensors to the host, all in one transfer."""
+    tensors = [value.float() for record in records for value in record if isinstance(value, Tensor)]
+    numbers = iter(torch.stack(tensors).tolist() if tensors else [])
+    return [Record(*(next(numbers) if isinstance(v, Tensor) else v for v in record)) for record in records]

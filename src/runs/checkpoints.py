@@ -131,16 +131,6 @@ class Checkpoints(LeanCallback, Checkpoint):
         return trainer.strategy.broadcast(math.inf if math.isnan(value) else value)
 
     def _save(self, trainer: Trainer, path: Path) -> None:
-        model = trainer.lightning_module
-        bad = [name for name, weight in model.named_parameters() if not is_finite(weight)]
-        # A mask can be infinite.
-        bad += [name for name, buffer in model.named_buffers() if buffer.isnan().any()]
-        for name in chain(*gather(bad)):
-            message = f"{name} holds NaN or Inf, so it was not written over {path.name}."
-            fix = "turn NaNGuard on to find the cause. Most often the learning rate is too high."
-            raise TrainingFault(
-                Finding("non-finite-gradient", "error", trainer.global_step, name, message, fix)
-            )
         for logger in trainer.loggers:
             if isinstance(logger, MetricsFile):
                 logger.flush()
@@ -157,6 +147,8 @@ class Checkpoints(LeanCallback, Checkpoint):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        if self._saving is not None:  # here, so that NaNGuard has had its say
+            _refuse_non_finite(pl_module, self._saving)
         hardware = {"device": trainer.strategy.root_device.type, "precision": trainer.precision}
         checkpoint["surefit"] = {"format": FORMAT, **self.blueprint, **hardware, "has_ended": self.has_ended}
         checkpoint["surefit"]["can_resume"] = self._saving == self.folder.last  # others are taken mid-step
@@ -217,6 +209,16 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         written <= FORMAT, f"{path} has format {written}, and this version reads up to {FORMAT}. Upgrade."
     )
     return checkpoint
+
+
+def _refuse_non_finite(model: LightningModule, path: Path) -> None:
+    bad = [name for name, weight in model.named_parameters() if not is_finite(weight)]
+    # A mask can be infinite.
+    bad += [name for name, buffer in model.named_buffers() if buffer.isnan().any()]
+    for name in chain(*gather(bad)):
+        message = f"{name} holds NaN or Inf, so it was not written over {path.name}."
+        fix = "turn NaNGuard on to find the cause. Most often the learning rate is too high."
+        raise TrainingFault(Finding("non-finite-gradient", "error", model.global_step, name, message, fix))
 
 
 def _mode_of(monitor: str, model: LightningModule) -> Literal["min", "max"]:

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import graph
-from ..events import Backward, Rule, Update
+from ..events import Backward, Record, Rule, Update
 from ..findings import Report
 from ..observer import Observer
-from ..tensors import fingerprint, gradient_norms, is_unchanged, is_zero, with_gradients
+from ..tensors import dense_values, fingerprint, gradient_norms, is_unchanged, is_zero, with_gradients
 
 _WASTED_WITHOUT_UPDATE = 50  # more micro-batches than nearly any accumulation has
 _PATIENCE = 4  # clean updates after which an erasure counts as a one-off
@@ -27,21 +27,26 @@ class StaleGradients(Rule):
 
     def __init__(self, run: Observer, report: Report) -> None:
         super().__init__(run, report)
-        self._used: dict[Optimizer, list[Tensor]] = {}  # by the last update, and not seen cleared since
+        # By the last update, and whether each has been non-zero ever since. That stays a tensor until needed.
+        self._used: dict[Optimizer, dict[Tensor, Tensor | bool]] = {}
         self._added_to: set[Optimizer] = set()
 
     def before_backward(self, backward: Backward) -> None:
         for optimizer, used in list(self._used.items()):
-            self._used[optimizer] = [p for p in used if p.grad is not None and not is_zero(p.grad)]
+            self._used[optimizer] = {
+                p: dense_values(p.grad).any() & is_kept for p, is_kept in used.items() if p.grad is not None
+            }
             self._added_to.add(optimizer)
             if not self._used[optimizer]:
                 del self._used[optimizer]
 
     def before_update(self, update: Update) -> None:
-        used = self._used.pop(update.optimizer, [])
+        used = self._used.pop(update.optimizer, {})
         if not used or update.optimizer not in self._added_to or not self.report.wants("stale-gradients"):
             return
-        if stale := [p for p in used if p.grad is not None and not is_zero(p.grad)]:
+        if stale := [
+            p for p, is_kept in used.items() if is_kept and p.grad is not None and not is_zero(p.grad)
+        ]:
             where, names = self.run.subject(stale)
             self.flag(
                 "stale-gradients",
@@ -51,7 +56,7 @@ class StaleGradients(Rule):
             )
 
     def after_update(self, update: Update) -> None:
-        self._used[update.optimizer] = update.parameters
+        self._used[update.optimizer] = dict.fromkeys(update.parameters, True)
         self._added_to.discard(update.optimizer)
 
 
@@ -129,7 +134,7 @@ class ErasedGradients(Rule):
         unused, wasted = self._unused.pop(optimizer, None), self._wasted.pop(optimizer, 0)
         if self._kept.pop(optimizer, 0) > 1:  # accumulation works; what was dropped was an incomplete group
             wasted = 0
-        if unused is None and update.norm == 0:
+        if unused is None and not (self.run.reads_late and update.parameters) and update.norm == 0:
             self.run.inspect(_PATIENCE + 1)
         if unused is None or not update.is_applied:
             return
@@ -153,6 +158,10 @@ class ErasedGradients(Rule):
             )
             fix = "when accumulating, call optimizer.zero_grad() once an update, not once a batch."
         self.flag("gradients-erased", message, fix, where)
+
+    def on_records(self, records: list[Record]) -> None:
+        if self.run.reads_late and not all(record.norm for record in records):
+            self.run.inspect(_PATIENCE + 2)
 
     def _is_accident(self, unused: _Unused) -> bool:
         return unused.weights is not None and is_unchanged(unused.parameters, unused.weights)

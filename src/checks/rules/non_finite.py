@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from .. import graph
@@ -18,6 +19,7 @@ from ..randomness import TorchRandomState
 from ..replay import Origin, Pass, backward_origin, forward_origin
 from ..tensors import device_of, is_finite, parameters_of, tensors_in
 
+CODES = ("non-finite-data", "non-finite-loss", "non-finite-gradient")
 DATA_FIX = "fill or drop missing values, and look for a division by 0 in the preprocessing."
 _MOST_OVERFLOWS = 30  # in a row: by then the scaler has halved its scale to far below 1
 _MOST_PASSES = 256
@@ -49,6 +51,7 @@ class NonFinite(Rule):
         self._overflows = 0
         self._healthy_updates = run.step - 1
         self._last_loss: Tensor | None = None
+        self._failed_step: int | None = None  # if it is not the one in progress
 
     def before_batch(self, batch: Any, index: int) -> None:
         if self.repeat is not None:
@@ -80,7 +83,12 @@ class NonFinite(Rule):
             self._overflows = 0
             self._healthy_updates += 1
             return
-        if is_loss_sound and update.clip is None and update.scale is None and not _non_finite(update):
+        if (
+            is_loss_sound
+            and update.clip is None
+            and update.scale is None
+            and not _non_finite(update.optimizer)
+        ):
             return  # only the norm overflowed, and nothing depends on it
         if is_loss_sound and update.scale is not None:
             self._overflows += 1
@@ -90,7 +98,7 @@ class NonFinite(Rule):
             self._skip(update)
             return
         if is_loss_sound:
-            self._explain_gradient(update, loss)
+            self._explain_gradient(update.optimizer, update.norm, loss)
         elif bad_loss is not None and self._is_shared:
             self.explain_loss(bad_loss, self._passes, None)
         if self._is_shared:  # the finding is raised once the batch is over
@@ -114,12 +122,15 @@ class NonFinite(Rule):
 
     def _copy_buffers(self) -> None:
         if self.run.is_inspecting:
-            # Masks and position tables can be large, and are constant.
-            buffers = (b for b in self.run.model.buffers() if not torch.nn.parameter.is_lazy(b))
-            self._buffers = [b for b in buffers if b.ndim <= 1 or self.max_skips]
+            self._buffers = self._changing_buffers()
             self._clean_buffers = [buffer.clone() for buffer in self._buffers]
         elif self._buffers:
             torch._foreach_copy_(self._clean_buffers, self._buffers)
+
+    def _changing_buffers(self) -> list[Tensor]:
+        """Masks and position tables can be large, and are constant."""
+        buffers = (b for b in self.run.model.buffers() if not torch.nn.parameter.is_lazy(b))
+        return [b for b in buffers if b.ndim <= 1 or self.max_skips]
 
     def _restore_buffers(self) -> None:
         if self._step_of_passes != self.run.step:  # the copies are from before an update that was sound
@@ -158,9 +169,9 @@ class NonFinite(Rule):
         born = f" The first non-finite value came from {origin}." if origin else ""
         self._stop("non-finite-loss", f"The {split} loss is {value}.{born} {cause}", fix, origin, passes)
 
-    def _explain_gradient(self, update: Update, loss: Tensor | None) -> None:
-        bad = _non_finite(update)
+    def _explain_gradient(self, optimizer: Optimizer, norm: float, loss: Tensor | None) -> None:
         origin = self._locate("non-finite-gradient", backward_origin, self._passes)
+        bad = _non_finite(optimizer)
         if origin is None and loss is not None and bad:
             origin = _steep_operation(loss)
         is_steep = origin is not None and origin.operation.title().startswith(
@@ -180,7 +191,7 @@ class NonFinite(Rule):
         )
         if not bad or (self._healthy_updates and not is_steep):
             fix = "divide the learning rate by 10."
-        message = f"The loss is finite but the gradient norm is {update.norm}. {detail}"
+        message = f"The loss is finite but the gradient norm is {norm}. {detail}"
         self._stop("non-finite-gradient", message, fix, origin, self._passes)
 
     def _blame_data(self, passes: list[Pass], split: str, origin: Origin | None = None) -> bool:
@@ -246,11 +257,11 @@ class NonFinite(Rule):
             )
         if isinstance(where, Origin):
             where = where.module or where.operation
-        self.flag(code, message, fix, where)
+        self.report.add(code, self._failed_step or self.run.reported_step, message, fix, where)
 
 
-def _non_finite(update: Update) -> list[Tensor]:
-    return [p for p in update.parameters if p.grad is not None and not is_finite(p.grad)]
+def _non_finite(optimizer: Optimizer) -> list[Tensor]:
+    return [p for p in parameters_of(optimizer) if p.grad is not None and not is_finite(p.grad)]
 
 
 def describe_values(path: str, tensor: Tensor, batch: str) -> str:

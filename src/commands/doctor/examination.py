@@ -68,7 +68,7 @@ def examine(module: LightningModule, data: Data, report: Report, **trainer_optio
         _probe_data(result.checklist, data, samples)
 
         module, trial = _twin_of(module), Trial(result, samples)
-        nan_guard = NaNGuard()
+        nan_guard = NaNGuard(latch=False)
         nan_guard._saves_batch = False
         guards = [trial, nan_guard, StepOrderGuard(), LearningGuard()]
         for guard in guards:

@@ -1,0 +1,122 @@
+"""Keeps NaN and Inf out of the weights without making the host wait for the device."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from itertools import count
+from math import isfinite
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
+
+from ..events import Backward, Record, Update
+from ..findings import Report
+from ..observer import Observer
+from ..replay import Pass
+from .non_finite import CODES, NonFinite
+
+
+def can_latch(optimizers: list[Optimizer], report: Report) -> bool:
+    """Only a fused optimiser can be told on the device to leave an update out. The run must then stop."""
+    are_fused = optimizers and all(
+        group.get("fused") for optimizer in optimizers for group in optimizer.param_groups
+    )
+    return (
+        bool(are_fused)
+        and report.unshared is None
+        and all(report.wants(c) and report.stops(c) for c in CODES)
+    )
+
+
+class LatchedNonFinite(NonFinite):
+    """The first bad update sets a flag on the device, which masks it and every later one.
+
+    The flag also freezes the copies of the batch and the buffers. So when the host next reads the losses
+    and norms, the model is as it was before that update, and the batch can be replayed.
+    """
+
+    def __init__(self, run: Observer, report: Report, folder: Path | None = None) -> None:
+        super().__init__(run, report, folder=folder)
+        run.reads_late = True
+        self._is_set = torch.zeros((), dtype=torch.bool, device=self._device)
+        self._copies: dict[Hashable, Tensor] = {}
+        self._unread: dict[int, list[Pass]] = {}  # by step
+        self._modes: dict[torch.nn.Module, bool] = {}
+
+    def remember(self, forward: Pass) -> None:
+        position = len(self._passes) if self._step_of_passes == self.run.step else 0
+        places = count()
+        batch = tree_map_only(Tensor, lambda each: self._copy((position, next(places)), each), forward.batch)
+        super().remember(replace(forward, batch=batch))
+
+    def before_backward(self, backward: Backward) -> None:
+        """The loss is judged with its update."""
+
+    def screen_update(self, update: Update) -> None:
+        if update.scale is not None:  # the module has a scaler of its own, whose overflows are no fault
+            self.check_loss(float(sum(self.run.losses)), None)
+            super().screen_update(update)
+        elif update.parameters:
+            values = (update.gradients.norm, *self.run.losses)
+            judged = torch.stack([torch.as_tensor(each, device=self._device).float() for each in values])
+            self._is_set |= ~judged.isfinite().all()
+            self._unread[self.run.step] = self._passes
+            vars(update.optimizer)["found_inf"] = self._is_set.float()  # as the gradient scaler does
+
+    def after_update(self, update: Update) -> None:
+        if update.scale is None:
+            vars(update.optimizer).pop("found_inf", None)
+
+    def close(self) -> None:
+        for optimizer in self.run.optimizers:
+            vars(optimizer).pop("found_inf", None)
+        if self._is_set:  # the run has ended on some other exception
+            self._restore_buffers()
+
+    def on_records(self, records: list[Record]) -> None:
+        for step, optimizer, loss, norm, _ in records:
+            if isfinite(norm) and isfinite(loss or 0):
+                self._healthy_updates += 1
+                continue
+            self._passes, self._failed_step = self._unread[step], step
+            for module, mode in self._modes.items():  # a validation may have begun
+                module.training = mode
+            if loss is not None and not isfinite(loss):
+                self.explain_loss(loss, self._passes, None)
+            optimizer.zero_grad()
+            self._explain_gradient(optimizer, norm, None)
+        self._unread.clear()
+        self._copies.clear()  # batches of many shapes would pile up
+
+    def _copy(self, place: Hashable, tensor: Tensor) -> Tensor:
+        """A copy that follows what comes to this place, until the flag is set."""
+        if tensor.device != self._device or tensor.layout != torch.strided or tensor.is_nested:
+            return tensor
+        key = place, tensor.shape, tensor.dtype
+        if key not in self._copies:
+            self._copies[key] = tensor.detach().clone()
+            return self._copies[key]
+        return torch.where(self._is_set, self._copies[key], tensor.detach(), out=self._copies[key])
+
+    def _copy_buffers(self) -> None:
+        if self.run.is_inspecting:
+            self._modes = {module: module.training for module in self.run.model.modules()}
+            self._buffers = self._changing_buffers()
+        # One copy for each type, since a kernel for each buffer would cost more than the wait.
+        self._clean_buffers = [
+            self._copy("buffers", torch.cat([buffer.flatten() for buffer in group]))
+            for group in self._buffers_by_type()
+        ]
+
+    def _restore_buffers(self) -> None:
+        for group, clean in zip(self._buffers_by_type(), self._clean_buffers, strict=True):
+            for buffer, values in zip(group, clean.split([each.numel() for each in group]), strict=True):
+                buffer.data.copy_(values.view_as(buffer))
+
+    def _buffers_by_type(self) -> list[list[Tensor]]:
+        groups: dict[torch.dtype, list[Tensor]] = {}
+        for buffer in self._buffers:
+            groups.setdefault(buffer.dtype, []).append(buffer)
+        return list(groups.values())
