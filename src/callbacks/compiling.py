@@ -1,0 +1,70 @@
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_only
+from torch import nn
+
+from src.callbacks.guard import plan_of
+from src.callbacks.lean import LeanCallback
+from src.checks.findings import log
+from src.checks.hooks import entry_points
+from src.checks.observer import is_routinely_inspected
+
+_note = rank_zero_only(log.warning)
+
+
+class Compile(LeanCallback):
+    """Trains the net under torch.compile, if the run is long enough to repay it.
+
+    Compiled code hides its graph, so evaluation and the updates that the guards routinely inspect stay
+    uncompiled. Which those are depends on the step alone, so that a seed and a resume repeat exactly.
+
+    Args:
+        min_updates: A shorter run is not compiled.
+        options: Arguments of torch.compile.
+    """
+
+    def __init__(self, min_updates: int = 10_000, options: dict[str, Any] | None = None) -> None:
+        self.min_updates, self.options = min_updates, options or {}
+        self._forwards: dict[nn.Module, Callable[..., Any]] = {}
+        self._has_failed = False
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        updates = plan_of(trainer).updates
+        if updates is not None and updates < self.min_updates:
+            _note(f"Not compiling: {updates:,} updates are too few to repay it.")
+            return
+        _note("Compiling. The rounding and the dropout differ from those of an uncompiled run.")
+        parts = (part for child in pl_module.children() for part in entry_points(child))
+        self._forwards = {
+            part: self._compiled(part.forward)
+            for part in parts
+            if list(part.parameters()) and "forward" not in vars(part)
+        }
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if not (self._has_failed or is_routinely_inspected(trainer.global_step + 1)):
+            for part, forward in self._forwards.items():
+                vars(part)["forward"] = forward
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        for part in self._forwards:
+            vars(part).pop("forward", None)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.on_train_batch_end(trainer, pl_module)
+
+    def _compiled(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        compiled = torch.compile(forward, **self.options)
+
+        def compiled_if_possible(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return compiled(*args, **kwargs)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                self._has_failed = True
+                _note(f"Going on uncompiled, as torch.compile failed: {str(error).strip().splitlines()[0]}")
+                return forward(*args, **kwargs)
+
+        return compiled_if_possible
