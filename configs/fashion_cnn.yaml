@@ -2,9 +2,15 @@
 model:
   class_path: src.tasks.Classification
   init_args:
-    net: src.nets.CNN
+    net:
+      class_path: src.nets.CNN
+      init_args:
+        hidden: 256
+        dropout: 0.3
+    label_smoothing: 0.1
     recipe:
-      lr: 5e-3
+      lr: 8e-3
+      weight_decay: 0.15
 data:
   class_path: src.data.FashionMNIST
   init_args:
