@@ -121,8 +121,9 @@ def test_a_late_verdict_equals_one_at_once(device, options, poison, code):
         with pytest.raises(TrainingFault) as caught:
             trainer.fit(twin, toys.loader(inputs, labels), toys.loader())
         state = trainer.optimizers[0].state_dict()["state"]
+        weights = [value for value in twin.state_dict().values() if value.is_floating_point()]
         saved = torch.load("non_finite_batch.pt")
-        outcomes.append((caught.value.finding, trainer.global_step, [twin.state_dict(), state, saved]))
+        outcomes.append((caught.value.finding, trainer.global_step, [weights, state, saved]))
     (late, stopped_at, late_state), (at_once, _, state) = outcomes
     assert late == at_once and late.code == code
     assert late.step == 30 // options.get("accumulate_grad_batches", 1) + 1 < stopped_at

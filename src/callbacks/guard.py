@@ -71,7 +71,8 @@ class Guard(LeanCallback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if self._run is not None and self._owns_run:
             self._run.end_batch(is_logged=is_due(trainer))
-            share_findings(trainer)
+            if self._report.unshared is not None:
+                share_findings(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run is not None and self._owns_run:

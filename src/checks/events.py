@@ -26,7 +26,7 @@ class Backward:
 
     loss: Tensor
 
-    @cached_property
+    @property
     def value(self) -> float:
         """Reading it makes the host wait for the device."""
         return self.loss.item() if self.loss.numel() == 1 else 0.0
@@ -81,7 +81,7 @@ class Update:
     scale: float | None
     is_applied: bool = True
 
-    @cached_property
+    @property
     def norm(self) -> float:
         """Reading it makes the host wait for the device."""
         return float(self.gradients.norm)

@@ -32,6 +32,10 @@ class Listener:
         self._scaled: tuple[Any, Any] | None = None  # a scaled loss, and the loss itself
         self._update: Update | None = None
 
+    @property
+    def is_paused(self) -> bool:
+        return self._run.is_paused
+
     def listening(self) -> ExitStack:
         hooks = ExitStack()
         hooks.callback(spies.listen(self))
@@ -50,7 +54,7 @@ class Listener:
 
     def backward(self, call: _Call, tensors: Any, *args: Any, **kwargs: Any) -> None:
         loss = tensors[0] if isinstance(tensors, list | tuple) and tensors else tensors
-        if self._run.is_paused or not isinstance(loss, Tensor):
+        if not isinstance(loss, Tensor):
             return call(tensors, *args, **kwargs)
         scaled, self._scaled = self._scaled, None
         loss = scaled[1] if scaled and scaled[0] is loss else loss
@@ -62,8 +66,7 @@ class Listener:
         return self._run.end_backward(backward)
 
     def loader_start(self, call: _Call, loader: Any) -> Any:
-        if not self._run.is_paused:
-            self._run.begin_loader(length_of(loader) or 0)
+        self._run.begin_loader(length_of(loader) or 0)
         return call(loader)
 
     # Clipping
@@ -85,8 +88,6 @@ class Listener:
 
     def _clip(self, clip: Clip, call: _Call, returns_norm: bool = False) -> Any:
         """Measures the gradients first, unless the call is about to return that very norm."""
-        if self._run.is_paused:
-            return call()
         self._run.emit("before_clip", clip)
         clipped, reuse_for = {id(p) for p in clip.parameters if p.grad is not None}, None
         for optimizer in self._run.optimizers:
@@ -118,7 +119,7 @@ class Listener:
         call(scaler, optimizer)
 
     def scaler_step(self, call: _Call, scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        if self._run.is_paused or optimizer not in self._run.optimizers or not scaler.is_enabled():
+        if optimizer not in self._run.optimizers or not scaler.is_enabled():
             return call(scaler, optimizer, *args, **kwargs)
         self._note_unscale(scaler, optimizer)
         step, self._scale = self._run.step, scaler.get_scale()

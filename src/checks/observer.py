@@ -252,7 +252,7 @@ class Observer:
         self._is_between_updates = True
 
 
-def _read(records: list[Record]) -> list[Record]:
+def _read(records: list[Any]) -> list[Record]:
     """Brings their tensors to the host, all in one transfer."""
     tensors = [value.float() for record in records for value in record if isinstance(value, Tensor)]
     numbers = iter(torch.stack(tensors).tolist() if tensors else [])

@@ -1,6 +1,7 @@
 """Sees the calls that torch has no hook for: backward, clipping, and the gradient scaler.
 
 Each spy passes the call to the listeners' method of the same name, which must make the real call.
+A listener that `is_paused` is passed over.
 The patches exist only while someone listens.
 """
 
@@ -59,7 +60,8 @@ def _spy(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
     def spy(*args: Any, **kwargs: Any) -> Any:
         call = original
         for listener in _listeners:
-            call = functools.partial(getattr(listener, name), call)
+            if not listener.is_paused:
+                call = functools.partial(getattr(listener, name), call)
         return call(*args, **kwargs)
 
     return torch.compiler.disable(spy)  # inside a compiled step it must still run as Python

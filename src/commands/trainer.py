@@ -1,10 +1,12 @@
 """Builds a Trainer for this machine."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.plugins import Precision
+from lightning.pytorch.profilers import PassThroughProfiler
 
 from src.commands.processes import strategy_for
 from src.errors import InputError, require
@@ -12,6 +14,15 @@ from src.recipe.hardware import native_precision, tune_backend
 from src.runs.checkpoints import AtomicCheckpointIO
 
 _AT_LEAST_ONE = ("accumulate_grad_batches", "log_every_n_steps", "check_val_every_n_epoch", "num_nodes")
+
+
+class _NoProfiler(PassThroughProfiler):
+    """Lightning's own default builds a generator around every hook."""
+
+    _nothing = nullcontext()
+
+    def profile(self, action_name: str) -> Any:
+        return self._nothing
 
 
 def make_trainer(options: dict[str, Any], model: LightningModule | None = None) -> Trainer:
@@ -31,7 +42,7 @@ def make_trainer(options: dict[str, Any], model: LightningModule | None = None) 
     has_own_io = getattr(options.get("strategy"), "_checkpoint_io", None) is not None
     if not has_own_io and not any(hasattr(plugin, "save_checkpoint") for plugin in plugins):
         plugins.append(AtomicCheckpointIO())
-    options = options | {"plugins": plugins}
+    options = options | {"plugins": plugins, "profiler": options.get("profiler") or _NoProfiler()}
     try:
         options["strategy"] = strategy_for(options, model)
         return Trainer(**options)

@@ -1,4 +1,5 @@
 from dataclasses import asdict, fields
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -93,8 +94,7 @@ class ImageDataModule(DataModule):
         )
 
     def transform(self, inputs: Tensor) -> Tensor:
-        mean, std = (255 * torch.tensor(self.preprocessing[name])[:, None, None] for name in ("mean", "std"))
-        mean, std = mean.to(inputs.device, non_blocking=True), std.to(inputs.device, non_blocking=True)
+        mean, std = (_in_bytes(tuple(self.preprocessing[name]), inputs.device) for name in ("mean", "std"))
         return inputs.to(torch.float32, copy=True).sub_(mean).div_(std)
 
     def augment(self, inputs: Tensor) -> Tensor:
@@ -109,6 +109,11 @@ class ImageDataModule(DataModule):
             top, left = torch.randint(2 * self.shift + 1, (2, count), device=inputs.device)
             inputs = windows[torch.arange(count, device=inputs.device), :, top, left]
         return inputs
+
+
+@cache
+def _in_bytes(shares: tuple[float, ...], device: torch.device) -> Tensor:
+    return 255 * torch.tensor(shares, device=device)[:, None, None]
 
 
 def _channel_statistics(images: Tensor) -> dict[str, list[float]]:

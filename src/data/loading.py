@@ -7,6 +7,7 @@ uses up the random numbers of the training run.
 import random
 from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -23,11 +24,13 @@ from torch.utils.data import (
 )
 
 from src.checks.randomness import preserved_randomness
+from src.checks.tensors import tensors_in
 from src.data.workers import start_worker, usable_cores
 from src.errors import require
 
 _Transform = Callable[[Tensor], Tensor]
 _MAX_WORKERS = 4
+_MOST_AHEAD, _BYTES_AHEAD = 15, 2**22
 _CPU = torch.device("cpu")
 
 
@@ -66,7 +69,8 @@ def make_loader(
         len(dataset) >= sampler.num_replicas,
         f"A split has {len(dataset)} samples, fewer than there are processes.",
     )
-    return DataLoader(
+    is_cheap = isinstance(dataset, TensorDataset) and num_workers == 0
+    return (_ReadAhead if is_cheap else DataLoader)(
         _Batches(dataset, len(dataset), finish, seed),
         sampler=sampler,
         drop_last=augment is not None and len(sampler) >= batch_size,  # never drop the only batch
@@ -81,6 +85,16 @@ def skip_batches(loader: object, count: int) -> bool:
         return False
     loader.sampler.skipped = count * (loader.batch_size or 1)
     return True
+
+
+class _ReadAhead(DataLoader):
+    """Makes small batches several at a time. Between two steps, the code for it has left the CPU's cache."""
+
+    def __iter__(self) -> Any:
+        batches = super().__iter__()
+        for first in batches:
+            size = sum(tensor.nbytes for _, tensor in tensors_in(first))
+            yield from [first, *islice(batches, min(_MOST_AHEAD, _BYTES_AHEAD // max(1, size)))]
 
 
 class _EpochSampler(DistributedSampler):

@@ -3,7 +3,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from lightning import LightningModule
 from lightning.pytorch.utilities.types import STEP_OUTPUT, OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -13,11 +12,12 @@ from torchmetrics import Metric
 from src.data import DataModule
 from src.errors import InputError, require
 from src.recipe import Recipe, initialize, make_optimizer, make_scheduler
+from src.tasks.lean import LeanModule
 from src.tasks.losses import MeanLoss, TrainingLosses
 from src.tasks.prediction import Request, to_csv
 
 
-class Task(LightningModule):
+class Task(LeanModule):
     """Trains a net by the recipe. A subclass gives `loss`, and usually `metrics`.
 
     Args:

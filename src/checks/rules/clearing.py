@@ -28,25 +28,23 @@ class StaleGradients(Rule):
     def __init__(self, run: Observer, report: Report) -> None:
         super().__init__(run, report)
         # By the last update, and whether each has been non-zero ever since. That stays a tensor until needed.
-        self._used: dict[Optimizer, dict[Tensor, Tensor | bool]] = {}
+        self._used: dict[Optimizer, list[tuple[Tensor, Tensor | bool]]] = {}
         self._added_to: set[Optimizer] = set()
 
     def before_backward(self, backward: Backward) -> None:
         for optimizer, used in list(self._used.items()):
-            self._used[optimizer] = {
-                p: dense_values(p.grad).any() & is_kept for p, is_kept in used.items() if p.grad is not None
-            }
+            self._used[optimizer] = [
+                (p, dense_values(p.grad).any() & is_kept) for p, is_kept in used if p.grad is not None
+            ]
             self._added_to.add(optimizer)
             if not self._used[optimizer]:
                 del self._used[optimizer]
 
     def before_update(self, update: Update) -> None:
-        used = self._used.pop(update.optimizer, {})
+        used = self._used.pop(update.optimizer, [])
         if not used or update.optimizer not in self._added_to or not self.report.wants("stale-gradients"):
             return
-        if stale := [
-            p for p, is_kept in used.items() if is_kept and p.grad is not None and not is_zero(p.grad)
-        ]:
+        if stale := [p for p, is_kept in used if is_kept and p.grad is not None and not is_zero(p.grad)]:
             where, names = self.run.subject(stale)
             self.flag(
                 "stale-gradients",
@@ -56,7 +54,7 @@ class StaleGradients(Rule):
             )
 
     def after_update(self, update: Update) -> None:
-        self._used[update.optimizer] = dict.fromkeys(update.parameters, True)
+        self._used[update.optimizer] = [(p, True) for p in update.parameters]
         self._added_to.discard(update.optimizer)
 
 

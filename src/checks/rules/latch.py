@@ -101,22 +101,7 @@ class LatchedNonFinite(NonFinite):
         return torch.where(self._is_set, self._copies[key], tensor.detach(), out=self._copies[key])
 
     def _copy_buffers(self) -> None:
+        super()._copy_buffers()
+        self._clean_buffers = [self._copy("buffers", values) for values in self._clean_buffers]
         if self.run.is_inspecting:
             self._modes = {module: module.training for module in self.run.model.modules()}
-            self._buffers = self._changing_buffers()
-        # One copy for each type, since a kernel for each buffer would cost more than the wait.
-        self._clean_buffers = [
-            self._copy("buffers", torch.cat([buffer.flatten() for buffer in group]))
-            for group in self._buffers_by_type()
-        ]
-
-    def _restore_buffers(self) -> None:
-        for group, clean in zip(self._buffers_by_type(), self._clean_buffers, strict=True):
-            for buffer, values in zip(group, clean.split([each.numel() for each in group]), strict=True):
-                buffer.data.copy_(values.view_as(buffer))
-
-    def _buffers_by_type(self) -> list[list[Tensor]]:
-        groups: dict[torch.dtype, list[Tensor]] = {}
-        for buffer in self._buffers:
-            groups.setdefault(buffer.dtype, []).append(buffer)
-        return list(groups.values())

@@ -45,7 +45,7 @@ class NonFinite(Rule):
         self._device = device_of(run.model)
         self._passes: list[Pass] = []  # since the last update
         self._step_of_passes = 0
-        self._buffers: list[Tensor] = []
+        self._buffers: list[list[Tensor]] = []  # flat, in groups that one call can copy
         self._clean_buffers: list[Tensor] = []
         self._bad_loss: float | None = None
         self._overflows = 0
@@ -122,21 +122,23 @@ class NonFinite(Rule):
 
     def _copy_buffers(self) -> None:
         if self.run.is_inspecting:
-            self._buffers = self._changing_buffers()
-            self._clean_buffers = [buffer.clone() for buffer in self._buffers]
-        elif self._buffers:
-            torch._foreach_copy_(self._clean_buffers, self._buffers)
+            groups: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
+            for buffer in filter(self._may_change, self.run.model.buffers()):
+                groups.setdefault((buffer.dtype, buffer.device), []).append(buffer.data.view(-1))
+            self._buffers = list(groups.values())
+        self._clean_buffers = [torch.cat(group) for group in self._buffers]
 
-    def _changing_buffers(self) -> list[Tensor]:
-        """Masks and position tables can be large, and are constant."""
-        buffers = (b for b in self.run.model.buffers() if not torch.nn.parameter.is_lazy(b))
-        return [b for b in buffers if b.ndim <= 1 or self.max_skips]
+    def _may_change(self, buffer: Tensor) -> bool:
+        """Masks and position tables can be large, and are constant. Counters matter only when skipping."""
+        if torch.nn.parameter.is_lazy(buffer) or buffer.layout != torch.strided or not buffer.is_contiguous():
+            return False
+        return self.max_skips > 0 or (buffer.ndim <= 1 and buffer.is_floating_point())
 
     def _restore_buffers(self) -> None:
-        if self._step_of_passes != self.run.step:  # the copies are from before an update that was sound
-            return
-        for buffer, clean in zip(self._buffers, self._clean_buffers, strict=True):
-            buffer.data.copy_(clean)
+        if self._step_of_passes != self.run.step and not self.run.reads_late:
+            return  # the copies are from before an update that was sound
+        for group, clean in zip(self._buffers, self._clean_buffers, strict=True):
+            torch._foreach_copy_(group, clean.split([len(buffer) for buffer in group]))
 
     # Explaining
 
