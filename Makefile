@@ -3,7 +3,7 @@ CONFIG ?= configs/digits.yaml
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: help install train test lint format
+.PHONY: help install train test bench lint format
 
 help:  ## List the targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "  %-8s %s\n", $$1, $$2}' Makefile
@@ -15,6 +15,9 @@ train: $(INSTALLED)  ## Train; takes CONFIG=file and ARGS="flags"
 
 test: $(INSTALLED)  ## Run the tests; takes ARGS="pytest flags"
 	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
+
+bench: $(INSTALLED)  ## Measure speed and memory, in about an hour; takes ARGS="--only throughput"
+	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 lint: $(INSTALLED)  ## Check style, format and types
 	$(BIN)/ruff check .

@@ -8,39 +8,65 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
 DEBIAN_FASHION = "/usr/share/datasets/fashion-mnist"
+DOWNLOADED_FASHION = "data/FashionMNIST/raw"
 
 
 def parser_for(description):
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--fashion", default=DEBIAN_FASHION, help="the folder of the Fashion-MNIST files")
+    parser.add_argument(
+        "--fashion", type=_fashion, default=DEBIAN_FASHION, help="the folder of the Fashion-MNIST files"
+    )
     parser.add_argument("--repeats", type=int, default=3)
     return parser
+
+
+def _fashion(folder):
+    """Where Debian's package is not installed, the place to which a run downloads them."""
+    return DOWNLOADED_FASHION if folder == DEBIAN_FASHION and not Path(folder).exists() else folder
+
+
+def python(*arguments):
+    """Runs a new process to its end."""
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        start = time.perf_counter()
+        process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=out, stderr=err)
+        _, process.returncode, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - start
+        out.seek(0)
+        err.seek(0)
+        if process.returncode:
+            sys.exit(err.read())
+        peak_mb = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+        return SimpleNamespace(out=out.read(), err=err.read(), seconds=seconds, peak_mb=peak_mb)
+
+
+def call(module, *arguments):
+    """Calls the function that a module of this package serves, in a new process."""
+    result = python("-m", f"benchmarks.{module}", json.dumps(arguments))
+    return json.loads(result.out.splitlines()[-1]) | {"peak_mb": result.peak_mb}
+
+
+def serve(function):
+    print(json.dumps(function(*json.loads(sys.argv[1]))))
 
 
 @contextmanager
 def fitted(config, *flags):
     """Runs `fit` in a new process. Gives its folder, its summary and what it wrote to stderr."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [
-            "-m",
-            "src.train",
-            "fit",
-            "--config",
-            f"configs/{config}.yaml",
-            "--run_dir",
-            folder,
-            *flags,
-        ]
-        result = subprocess.run([sys.executable, *map(str, command)], capture_output=True, text=True)
-        if result.returncode:
-            sys.exit(result.stderr)
-        yield Path(folder), json.loads(Path(folder, "summary.json").read_text()), result.stderr
+        result = python(
+            "-m", "src.train", "fit", "--config", f"configs/{config}.yaml", "--run_dir", folder, *flags
+        )
+        summary = json.loads(Path(folder, "summary.json").read_text())
+        yield Path(folder), summary | {"peak_mb": result.peak_mb}, result.err
 
 
 def fit(config, *flags):

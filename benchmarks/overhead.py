@@ -59,19 +59,21 @@ def measure(flags, steps):
 
 def main():
     parser = parser_for(__doc__)
-    parser.add_argument("configs", nargs="*", default=["fashion_mlp", "fashion_cnn"])
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("configs", nargs="*", default=["fashion_mlp", "fashion_cnn", "language_model"])
+    parser.add_argument("--text", default="src", help="for the language model")
+    parser.add_argument("--steps", type=int, help="unless set, 3,300 for the MLP and 440 for the others")
     args = parser.parse_args()
     print_hardware()
     rows = []
     for config in args.configs:
-        flags = ["--config", f"configs/{config}.yaml", "--data.path", args.fashion]
-        times = [measure(flags, args.steps) for _ in range(args.repeats)]
+        path = args.fashion if "fashion" in config else args.text
+        flags = ["--config", f"configs/{config}.yaml", "--data.path", path]
+        times = [
+            measure(flags, args.steps or (3300 if "mlp" in config else 440)) for _ in range(args.repeats)
+        ]
         step = statistics.median(bare for _, bare in times)
-        rows.append(
-            [f"`{config}.yaml`", f"{step:.1f} ms", spread([on / off - 1 for on, off in times], ".1%")]
-        )
-    print_table(["Config", "Step without guards", "Added by all guards"], rows)
+        rows.append([config, f"{step:.1f} ms", spread([on / off - 1 for on, off in times], ".1%")])
+    print_table(["Guards", "Step without them", "Added by all of them"], rows)
 
 
 if __name__ == "__main__":

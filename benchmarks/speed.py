@@ -1,27 +1,163 @@
-"""Samples a second of the shipped Fashion-MNIST MLP against the same net under stock Lightning."""
+"""surefit against stock Lightning and against a plain loop. Every run has a process of its own."""
 
-from benchmarks import stock
-from benchmarks.harness import fit, parser_for, print_hardware, print_table, spread
-from src.nets import MLP
+import json
+import statistics
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+from benchmarks import turns
+from benchmarks.harness import (
+    DOWNLOADED_FASHION,
+    call,
+    fit,
+    parser_for,
+    print_hardware,
+    print_table,
+    python,
+    spread,
+)
+from src.data.downloads import download
+from src.runs.checkpoints import read_checkpoint
+from src.runs.folder import RunFolder
+
+ACCURACY = 0.93
+DATA_MB = 70_000 * 28 * 28 / 2**20
+
+
+def ratios(ours, theirs):
+    """Within each repeat, since a slow minute hits its runs alike."""
+    return [first / second for first, second in zip(ours, theirs, strict=True)]
+
+
+def in_turns(config, path, flags):
+    """The samples a second of surefit and of the ceiling."""
+    with tempfile.TemporaryDirectory() as folder:
+        ours = ["fit", "--config", f"configs/{config}.yaml", "--data.path", path, "--run_dir", folder, *flags]
+        seconds = turns.seconds_of(
+            ["-m", "src.train", *ours, "--trainer.callbacks+=benchmarks.marks.TakeTurns"],
+            ["-m", "benchmarks.ceiling", json.dumps([config, path, flags])],
+        )
+        samples = read_checkpoint(RunFolder(Path(folder)).last)["callbacks"]["Summary"]["samples"]
+    return {"surefit": samples / seconds[0], "ceiling": samples / seconds[1]}
+
+
+def throughput(args):
+    rows = []
+    for config, path, flags in (
+        ("fashion_mlp", args.fashion, ["--trainer.max_epochs", args.epochs]),
+        ("fashion_cnn", args.fashion, ["--trainer.max_epochs", 2]),
+        ("language_model", args.text or "src", ["--trainer.max_steps", 250]),
+    ):
+        speeds = defaultdict(list)
+        for _ in range(args.repeats):
+            for name, speed in in_turns(config, path, flags).items():
+                speeds[name].append(speed)
+            for workers in (0, 2) if "fashion" in config else ():
+                run = call("stock", config, path, workers, 1)
+                speeds[workers].append(run["samples"] / run["fit_seconds"])
+        stock = ["", ""]
+        if 0 in speeds:
+            workers = max((0, 2), key=lambda each: statistics.median(speeds[each]))
+            times = spread(ratios(speeds["surefit"], speeds[workers]), ".2f")
+            stock = [f"{spread(speeds[workers])}, {workers} workers", times]
+        share = spread(ratios(speeds["surefit"], speeds["ceiling"]), ".0%")
+        rows.append([config, stock[0], spread(speeds["ceiling"]), spread(speeds["surefit"]), stock[1], share])
+    print_table(["Samples a second", "Stock", "Ceiling", "surefit", "Times stock", "Of the ceiling"], rows)
+
+
+def accuracy(args):
+    """Stock is tested after every epoch, and gets three times surefit's time and the rest of that epoch."""
+    ours, curves = [], []
+    for seed in range(args.repeats):
+        ours.append(fit("fashion_cnn", "--data.path", args.fashion, "--seed_everything", seed))
+        cap = args.cap * ours[-1]["fit_seconds"]
+        curves.append(call("stock", "fashion_cnn", args.fashion, args.workers, -1, cap, seed)["accuracies"])
+    reached = [run["metrics"]["test/accuracy"] for run in ours]
+    epochs = [list(map(statistics.mean, zip(*epoch, strict=True))) for epoch in zip(*curves, strict=False)]
+    seconds = next((f"{seconds:.0f}" for seconds, score in epochs if score >= ACCURACY), None)
+    capped = f"not within the cap of {spread([curve[-1][0] for curve in curves])}"
+    best = [max(score for _, score in curve) for curve in curves]
+    rows = [
+        [name, f"{statistics.mean(scores):.2%} ({min(scores):.2%} to {max(scores):.2%})", time]
+        for name, scores, time in (
+            ("surefit", reached, spread([run["fit_seconds"] for run in ours])),
+            ("Stock, at its best epoch", best, seconds or capped),
+        )
+    ]
+    print_table(["fashion_cnn", "Mean test accuracy", f"Seconds to {ACCURACY:.0%}"], rows)
+
+
+def shakespeare(args):
+    if args.text is None:
+        return print("Give Tiny Shakespeare with --text FILE to compare the language model.\n")
+    runs = {"Plain loop": [], "surefit": []}
+    for seed in range(args.repeats):
+        runs["Plain loop"].append(call("plain_gpt", args.text, seed))
+        runs["surefit"].append(fit("language_model", "--data.path", args.text, "--seed_everything", seed))
+    seconds = {name: [run["fit_seconds"] for run in each] for name, each in runs.items()}
+    rows = [
+        [
+            name,
+            spread([run["metrics"]["val/loss"] for run in each], ".3f"),
+            spread(seconds[name]),
+            spread(ratios(seconds[name], seconds["Plain loop"]), ".2f"),
+        ]
+        for name, each in runs.items()
+    ]
+    return print_table(["Tiny Shakespeare", "Validation loss", "Seconds", "Of the plain loop's time"], rows)
+
+
+def guards(args):
+    flags = ["--fashion", args.fashion, "--text", args.text or "src", "--repeats", args.repeats]
+    print(python("-m", "benchmarks.overhead", *flags).out.partition("\n\n")[2], end="")
+
+
+def memory(args):
+    rows = []
+    for config, steps in (("fashion_mlp", 430), ("fashion_cnn", 200)):
+        stock = call("stock", config, args.fashion, 0, 1)["peak_mb"]
+        flags = ["--data.path", args.fashion, "--trainer.max_steps"]
+        short, long = (fit(config, *flags, length)["peak_mb"] for length in (steps, 10 * steps))
+        rows.append([config, *(f"{peak:,.0f}" for peak in (stock, stock + DATA_MB, short, long))])
+    print_table(["Peak memory, MB", "Stock", "Stock and the data", "surefit", "10 times as long"], rows)
+
+
+def start(args):
+    seconds = defaultdict(list)
+    digits = [
+        "fit",
+        "--config",
+        "configs/digits.yaml",
+        "--trainer.callbacks+=benchmarks.marks.ExitAtFirstUpdate",
+    ]
+    for _ in range(2 * args.repeats + 1):
+        with tempfile.TemporaryDirectory() as folder:
+            for name, command in {
+                "`import lightning`": ["-c", "import lightning, os; os._exit(0)"],
+                "`digits.yaml`, to the first update": ["-m", "src.train", *digits, "--run_dir", folder],
+                "`--help`": ["-m", "src.train", "--help"],
+            }.items():
+                seconds[name].append(python(*command).seconds)
+    imported, updated, _ = seconds.values()
+    seconds["The first update after the import"] = [b - a for a, b in zip(imported, updated, strict=True)]
+    print_table(["Start", "Seconds"], [[name, spread(each, ".2f")] for name, each in seconds.items()])
 
 
 def main():
+    parts = {part.__name__: part for part in (throughput, guards, start, memory, shakespeare, accuracy)}
     parser = parser_for(__doc__)
-    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--text", help="the file of Tiny Shakespeare")
+    parser.add_argument("--epochs", type=int, default=10, help="of the MLP, for its throughput")
+    parser.add_argument("--cap", type=float, default=3, help="stock's time to accuracy, in surefit's times")
+    parser.add_argument("--workers", type=int, default=0, help="stock's, in its time to accuracy")
     args = parser.parse_args()
+    if args.fashion == DOWNLOADED_FASHION:
+        download("FashionMNIST")
     print_hardware()
-    speeds = {"stock, 0 workers": [], "stock, 2 workers": [], "surefit": []}
-    for _ in range(args.repeats):  # interleaved, so that a slow minute hits all alike
-        for workers in (0, 2):
-            net = MLP([1, 28, 28], 10, dropout=0.1)
-            speeds[f"stock, {workers} workers"].append(
-                stock.samples_per_second(net, args.fashion, workers, args.epochs)
-            )
-        summary = fit("fashion_mlp", "--data.path", args.fashion, "--trainer.max_epochs", args.epochs)
-        speeds["surefit"].append(summary["samples"] / summary["fit_seconds"])
-    ratios = [ours / max(theirs) for *theirs, ours in zip(*speeds.values(), strict=True)]
-    print_table(["Loop", "Samples a second"], [[name, spread(values)] for name, values in speeds.items()])
-    print(f"surefit against the better stock run: {spread(ratios, '.2f')} times")
+    for name in args.only:
+        parts[name](args)
 
 
 if __name__ == "__main__":

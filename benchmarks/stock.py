@@ -10,10 +10,14 @@ from pathlib import Path
 import lightning
 import torch
 import torch.nn.functional as F
+import yaml
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader, random_split
 from torchmetrics import Accuracy
 from torchvision import datasets, transforms
+
+from benchmarks.harness import serve
+from src import nets
 
 
 class StockClassifier(lightning.LightningModule):
@@ -42,6 +46,24 @@ class StockClassifier(lightning.LightningModule):
         return torch.optim.AdamW(self.parameters(), lr=3e-4, weight_decay=0.01)
 
 
+class Stopwatch(lightning.Callback):
+    """Stands still while it tests after an epoch, and ends the run once `cap` seconds have passed."""
+
+    def __init__(self, test, cap):
+        self.test, self.cap, self.accuracies, self.start = test, cap, [], time.perf_counter()
+
+    @torch.no_grad()
+    def on_train_epoch_end(self, trainer, module):
+        self.seconds = time.perf_counter() - self.start
+        if self.test is not None:
+            net, device = module.net.eval(), module.device
+            hits = sum((net(x.to(device)).argmax(1).cpu() == y).sum() for x, y in DataLoader(self.test, 250))
+            self.accuracies.append((self.seconds, hits.item() / len(self.test)))
+            net.train()
+            trainer.should_stop = self.seconds >= self.cap
+            self.start = time.perf_counter() - self.seconds
+
+
 def torchvision_fashion(source, root, train=True):
     raw = Path(root, "FashionMNIST", "raw")
     raw.mkdir(parents=True, exist_ok=True)
@@ -52,21 +74,34 @@ def torchvision_fashion(source, root, train=True):
     return datasets.FashionMNIST(root, train=train, transform=transform)
 
 
-def samples_per_second(net, source, workers, epochs):
-    """Training samples over the wall time of the fit, validation included, as in summary.json."""
+def net_of(config):
+    spec = yaml.safe_load(Path(f"configs/{config}.yaml").read_text())["model"]["init_args"]["net"]
+    spec = {"class_path": spec} if isinstance(spec, str) else spec
+    return getattr(nets, spec["class_path"].rpartition(".")[2])([1, 28, 28], 10, **spec.get("init_args", {}))
+
+
+def train(config, path, workers, epochs=-1, cap=None, seed=0):
+    """For so many epochs, or with a test after each until `cap` seconds have passed."""
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    torch.manual_seed(seed)
     with tempfile.TemporaryDirectory() as root, warnings.catch_warnings(action="ignore"):
-        train, val = random_split(torchvision_fashion(source, root), [55_000, 5_000])
+        training, val = random_split(torchvision_fashion(path, root), [55_000, 5_000])
         options = {"batch_size": 128, "num_workers": workers, "persistent_workers": workers > 0}
+        module = StockClassifier(net_of(config))
+        watch = Stopwatch(cap and torchvision_fashion(path, root, train=False), cap)
         trainer = lightning.Trainer(
             max_epochs=epochs,
             devices=1,
             logger=CSVLogger(root),
+            callbacks=[watch],
             enable_progress_bar=False,
             enable_model_summary=False,
         )
-        start = time.perf_counter()
-        trainer.fit(
-            StockClassifier(net), DataLoader(train, shuffle=True, **options), DataLoader(val, **options)
-        )
-        return epochs * len(train) / (time.perf_counter() - start)
+        watch.start = time.perf_counter()
+        trainer.fit(module, DataLoader(training, shuffle=True, **options), DataLoader(val, **options))
+    samples = trainer.current_epoch * len(training)
+    return {"samples": samples, "fit_seconds": watch.seconds, "accuracies": watch.accuracies}
+
+
+if __name__ == "__main__":
+    serve(train)
