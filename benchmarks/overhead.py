@@ -5,6 +5,7 @@ import tempfile
 import time
 
 import lightning
+import torch
 from lightning.pytorch.loggers import CSVLogger
 
 from benchmarks.catalogue.run import quietly
@@ -27,6 +28,8 @@ class TakingTurns(lightning.Callback):
     def on_train_batch_end(self, trainer, *_):
         if trainer.global_step % _TURN:
             return
+        if trainer.lightning_module.on_gpu:
+            torch.cuda.synchronize()
         self.seconds.append(time.perf_counter() - (self.started or 0))
         observer = self.guards[0]._run
         if len(self.seconds) % 2:

@@ -6,6 +6,8 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
+import torch
+
 from benchmarks import turns
 from benchmarks.harness import (
     DOWNLOADED_FASHION,
@@ -54,7 +56,7 @@ def throughput(args):
             for name, speed in in_turns(config, path, flags).items():
                 speeds[name].append(speed)
             for workers in (0, 2) if "fashion" in config else ():
-                run = call("stock", config, path, workers, 1)
+                run = call("stock", config, path, workers, flags[1] if torch.cuda.is_available() else 1)
                 speeds[workers].append(run["samples"] / run["fit_seconds"])
         stock = ["", ""]
         if 0 in speeds:
@@ -77,11 +79,12 @@ def accuracy(args):
     epochs = [list(map(statistics.mean, zip(*epoch, strict=True))) for epoch in zip(*curves, strict=False)]
     seconds = next((f"{seconds:.0f}" for seconds, score in epochs if score >= ACCURACY), None)
     capped = f"not within the cap of {spread([curve[-1][0] for curve in curves])}"
+    taken = spread([run["fit_seconds"] for run in ours])
     best = [max(score for _, score in curve) for curve in curves]
     rows = [
         [name, f"{statistics.mean(scores):.2%} ({min(scores):.2%} to {max(scores):.2%})", time]
         for name, scores, time in (
-            ("surefit", reached, spread([run["fit_seconds"] for run in ours])),
+            ("surefit", reached, taken if statistics.mean(reached) >= ACCURACY else f"missed, in {taken}"),
             ("Stock, at its best epoch", best, seconds or capped),
         )
     ]

@@ -10,7 +10,10 @@ import subprocess
 import sys
 import time
 
-_TURN_SECONDS = 0.25
+import torch
+
+# A GPU would go on with one process's work during the other's turn, so there each runs to its end.
+_TURN_SECONDS = None if torch.cuda.is_available() else 0.25
 _PIPE = "BENCHMARK_PIPE"
 
 
@@ -54,5 +57,7 @@ def begin():
 
 
 def end():
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
     if _PIPE in os.environ:
         os.write(int(os.environ[_PIPE]), b".")

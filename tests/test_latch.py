@@ -7,6 +7,7 @@ from functools import partialmethod
 import lightning
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from benchmarks.catalogue.nets import Apply
 from src.callbacks import default_callbacks
@@ -146,9 +147,34 @@ class PoisonedAtStep(toys.Classification):
 
 
 def test_an_optimizer_that_cannot_be_masked_is_judged_at_once():
-    inputs, labels = toys.blobs(800)
-    inputs[8 * 30] = torch.nan
     module, trainer = toys.Plain(), toys.trainer(callbacks=default_callbacks(latch=True))
     with pytest.raises(TrainingFault):
-        trainer.fit(module, toys.loader(inputs, labels))
+        trainer.fit(module, poisoned_in_batch_30())
     assert trainer.global_step == 30 and all(p.isfinite().all() for p in module.parameters())
+
+
+def poisoned_in_batch_30():
+    inputs, labels = toys.blobs(800)
+    inputs[8 * 30] = torch.nan
+    return toys.loader(inputs, labels)
+
+
+def test_a_checkpoint_of_weights_alone_is_guarded_too():
+    saver = ModelCheckpoint(
+        "saved", "weights", save_weights_only=True, every_n_train_steps=11, enable_version_counter=False
+    )
+    trainer = toys.trainer(callbacks=[*default_callbacks(latch=True), saver], enable_checkpointing=True)
+    with pytest.raises(TrainingFault):
+        trainer.fit(Fused(), poisoned_in_batch_30())
+    assert torch.load("saved/weights.ckpt")["global_step"] == 22
+
+
+def test_replacing_the_optimizer_does_not_lose_the_verdict():
+    class Replaces(Fused):
+        def on_train_batch_end(self, *_):
+            if self.global_step == 35:
+                self.trainer.strategy.setup_optimizers(self.trainer)
+
+    with pytest.raises(TrainingFault) as caught:
+        toys.trainer(callbacks=default_callbacks(latch=True)).fit(Replaces(), poisoned_in_batch_30())
+    assert caught.value.finding.step == 31

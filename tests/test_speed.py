@@ -15,7 +15,7 @@ from src.data.loading import make_loader
 from src.runs import load
 from src.tasks import Classification
 from tests import toys
-from tests.conftest import ROOT, config_path, summary_of
+from tests.conftest import config_path, summary_of
 
 QUICK_COMPILE = {"min_updates": 0, "options": {"backend": "aot_eager"}}
 COMPILING = [
@@ -42,7 +42,7 @@ def test_only_the_updates_that_are_not_routinely_inspected_are_compiled():
 
     callbacks = [*default_callbacks(), Compile(0, {"backend": backend})]
     toys.trainer(callbacks=callbacks, max_epochs=2).fit(module, toys.loader(), toys.loader())
-    assert compiled_steps == [6, 7, 8, 9, 11, 12, 13, 14, 15, 16]
+    assert compiled_steps == [6, 7, 8, 11, 12, 13, 14, 15, 16]
     assert "forward" not in vars(module.net)
 
 
@@ -105,7 +105,7 @@ def test_reading_ahead_gives_the_batches_of_a_worker():
 
 
 def test_the_baselines_of_the_benchmark_learn(monkeypatch):
-    monkeypatch.chdir(ROOT)
+    monkeypatch.chdir(config_path("language_model").parents[1])
     flags = ["--trainer.max_steps", 30, "--model.net.width", 32]
     assert ceiling.train("language_model", "docs/recipe.md", flags)["scores"][0] < 3.8  # guessing gives 4.3
     for name, value in {"STEPS": 30, "WARMUP": 3, "LAYERS": 1}.items():

@@ -44,8 +44,11 @@ class Compile(LeanCallback):
             if list(part.parameters()) and "forward" not in vars(part)
         }
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        if not (self._has_failed or is_routinely_inspected(trainer.global_step + 1)):
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        steps = (trainer.global_step + 1 + index for index in range(len(trainer.optimizers)))
+        if batch_idx and not self._has_failed and not any(map(is_routinely_inspected, steps)):
             for part, forward in self._forwards.items():
                 vars(part)["forward"] = forward
 

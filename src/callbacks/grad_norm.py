@@ -1,12 +1,12 @@
 from collections.abc import Mapping, Sequence
 
-from lightning import Trainer
+from lightning import LightningModule, Trainer
 
 from src.callbacks.guard import Guard
 from src.callbacks.logging import log_values
 from src.checks.codes import Severity
 from src.checks.events import Record, Rule, Update
-from src.checks.findings import Report
+from src.checks.findings import Report, TrainingFault
 from src.checks.observer import Observer
 from src.errors import require
 
@@ -33,10 +33,21 @@ class GradNormLogger(Guard):
         super().__init__(ignore, severity)
         require(layer_interval >= 0, f"layer_interval must be 0 or more, not {layer_interval}.")
         self.layer_interval = layer_interval
+        self._recorder: _Recorder | None = None
 
     def _rules(self, run: Observer, trainer: Trainer) -> list[Rule]:
         run.detail_interval = self.layer_interval or None
-        return [_Recorder(run, self._report, trainer)]
+        self._recorder = _Recorder(run, self._report, trainer)
+        return [self._recorder]
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._recorder is not None and isinstance(exception, TrainingFault):
+            self._recorder.log_each_unlogged()
+        super().on_exception(trainer, pl_module, exception)
+
+    def _leave_run(self) -> None:
+        self._recorder = None
+        super()._leave_run()
 
 
 class _Recorder(Rule):
@@ -54,6 +65,14 @@ class _Recorder(Rule):
 
     def on_records(self, records: list[Record]) -> None:
         self._records += records
+
+    def log_each_unlogged(self) -> None:
+        """The updates that led up to a fault are the ones to look at."""
+        for step, _, loss, norm, _ in (
+            self._records + self.run.unread if len(self.run.optimizers) == 1 else ()
+        ):
+            values = {"grad/norm": float(norm)} | ({} if loss is None else {"train/loss": float(loss)})
+            log_values(self._trainer, values, step - 1)
 
     def after_logged_batch(self) -> None:
         values, optimizers = {}, self.run.optimizers

@@ -65,6 +65,7 @@ class Guard(LeanCallback):
     ) -> None:
         if self._run is not None and self._owns_run:
             if trainer.optimizers != self._run.optimizers:  # a common way to unfreeze: start afresh
+                self._run.flush()
                 self._restart(trainer, pl_module)
             self._run.begin_batch(batch, batch_idx)
 

@@ -14,10 +14,11 @@ def is_due(trainer: Trainer) -> bool:
     return bool(is_logged or trainer.should_stop) and not loop._should_accumulate()
 
 
-def log_values(trainer: Trainer, values: dict[str, float]) -> None:
+def log_values(trainer: Trainer, values: dict[str, float], step: int | None = None) -> None:
     """Does what Lightning's LearningRateMonitor does, so the step is the one that `self.log` uses."""
+    step = trainer.fit_loop.epoch_loop._batches_that_stepped if step is None else step
     for logger in trainer.loggers:
-        logger.log_metrics(values, step=trainer.fit_loop.epoch_loop._batches_that_stepped)
+        logger.log_metrics(values, step=step)
     trainer.callback_metrics.update({name: torch.tensor(value) for name, value in values.items()})
 
 

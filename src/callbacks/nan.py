@@ -71,17 +71,10 @@ class NaNGuard(Guard):
         skips = self.max_skips or getattr(trainer.precision_plugin, "scaler", None) is not None
         return is_wanted and not skips and can_latch(run.optimizers, self._report)
 
-    # A latched fault must be read before anything is made of the weights.
-
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._run is not None and self._run.reads_late:
+        if self._run is not None and self._run.reads_late:  # or the validation would take the blame
             with torch.inference_mode(False):
                 self._run.flush()
-
-    def on_save_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        self.on_validation_start(trainer, pl_module)
 
     # A NaN in evaluation spares the weights, but no checkpoint would ever count as the best.
 

@@ -27,6 +27,7 @@ class RunProgress(LeanCallback, ProgressBar):
         self._shown_at = self._since = 0.0
         self._samples = 0
         self._status = ""
+        self._validation: dict[str, float] = {}
         self._loss: list[str] = []
 
     def disable(self) -> None:
@@ -78,14 +79,16 @@ class RunProgress(LeanCallback, ProgressBar):
                 refresh=True,
             )
 
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if "val/loss" in trainer.callback_metrics and not trainer.sanity_checking:
+            self._validation = {"val": float(trainer.callback_metrics["val/loss"])}
+
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._is_enabled and self._bar is None:
             console.print(self._line(trainer, pl_module))
 
     def _line(self, trainer: Trainer, pl_module: LightningModule) -> str:
-        shown: dict[str, Any] = dict(trainer.progress_bar_metrics)
-        if "val/loss" in trainer.callback_metrics:
-            shown["val"] = trainer.callback_metrics["val/loss"]
+        shown: dict[str, Any] = {**trainer.progress_bar_metrics, **self._validation}
         return "  ".join([self._status, *(f"{name} {float(value):.3f}" for name, value in shown.items())])
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -24,6 +24,7 @@ class WeightAverage(LeanCallback):
         self.decay = decay
         self._average: dict[str, Tensor] = {}
         self._trained: dict[str, Tensor] | None = None  # set aside during validation
+        self._weights: list[Tensor] = []  # the model's own, in the order of the average
         self._step = 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -33,14 +34,15 @@ class WeightAverage(LeanCallback):
         }
         self._step = trainer.global_step
 
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        weights = _floats(pl_module)
+        self._weights = [weights[name] for name in self._average]
+
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if trainer.global_step > self._step:
             self._step = trainer.global_step
-            weights = _floats(pl_module)
             decay = min(self.decay, self._step / (9 + self._step))
-            torch._foreach_lerp_(
-                list(self._average.values()), [weights[name] for name in self._average], 1 - decay
-            )
+            torch._foreach_lerp_(list(self._average.values()), self._weights, 1 - decay)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._average and trainer.state.fn == "fit" and not trainer.sanity_checking:

@@ -75,7 +75,7 @@ class Observer:
         self.losses: list[Any] = []  # tensors, if they are read late
         self.reads_late = False
         self.loss_factor: Callable[[], float] | None = None
-        self._records: list[Record] = []
+        self.unread: list[Record] = []
         self.rules: list[Rule] = []
         self.reported: set[str] = set()
         self._handlers: dict[str, list[Callable[..., None]]] = {event: [] for event in _EVENTS}
@@ -134,7 +134,7 @@ class Observer:
             self.emit("after_logged_batch")
 
     def flush(self) -> None:
-        records, self._records = self._records, []
+        records, self.unread = self.unread, []
         if records:
             self.emit("on_records", _read(records) if self.reads_late else records)
 
@@ -181,11 +181,12 @@ class Observer:
         return readable(name.rpartition(".")[0] or name)
 
     def norms_by_layer(self, update: Update) -> dict[str, float]:
-        """Empty unless this update was measured in detail."""
+        """In the model's order. Empty unless this update was measured in detail."""
         norms: dict[str, float] = {}
-        for parameter, norm in (update.gradients.by_parameter or {}).items():
+        sizes = update.gradients.by_parameter or {}
+        for parameter in dict.fromkeys([*(p for p in self.model.parameters() if p in sizes), *sizes]):
             layer = self.layer_of(parameter)
-            norms[layer] = math.hypot(norms.get(layer, 0.0), norm)
+            norms[layer] = math.hypot(norms.get(layer, 0.0), sizes[parameter])
         return norms
 
     def layer_before(self, node: graph.Node) -> str | None:
@@ -242,8 +243,8 @@ class Observer:
         if update.is_applied and update.parameters:
             loss = sum(losses) / len(losses) if losses else None
             norm: Any = update.gradients.norm if self.reads_late else update.norm
-            self._records.append(Record(self.step, update.optimizer, loss, norm, update.clip))
-        if self.is_inspecting or len(self._records) >= _RECORDS_AT_ONCE:
+            self.unread.append(Record(self.step, update.optimizer, loss, norm, update.clip))
+        if self.is_inspecting or (len(self.unread) >= _RECORDS_AT_ONCE and not self.reads_late):
             self.flush()
         self.step += 1
         self.is_inspecting = self.step <= self._inspect_until

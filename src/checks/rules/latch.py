@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from ..events import Backward, Record, Update
-from ..findings import Report
+from ..findings import Report, log
+from ..hooks import Hook
 from ..observer import Observer
 from ..replay import Pass
 from .non_finite import CODES, NonFinite
@@ -20,14 +21,10 @@ from .non_finite import CODES, NonFinite
 
 def can_latch(optimizers: list[Optimizer], report: Report) -> bool:
     """Only a fused optimiser can be told on the device to leave an update out. The run must then stop."""
-    are_fused = optimizers and all(
-        group.get("fused") for optimizer in optimizers for group in optimizer.param_groups
-    )
-    return (
-        bool(are_fused)
-        and report.unshared is None
-        and all(report.wants(c) and report.stops(c) for c in CODES)
-    )
+    are_fused = {getattr(optimizer, "_step_supports_amp_scaling", False) for optimizer in optimizers} == {
+        True
+    }
+    return are_fused and report.unshared is None and all(report.wants(c) and report.stops(c) for c in CODES)
 
 
 class LatchedNonFinite(NonFinite):
@@ -44,6 +41,8 @@ class LatchedNonFinite(NonFinite):
         self._copies: dict[Hashable, Tensor] = {}
         self._unread: dict[int, list[Pass]] = {}  # by step
         self._modes: dict[torch.nn.Module, bool] = {}
+        # No checkpoint of any kind may be made from a model whose verdict is unread.
+        self._hook = run.model.register_state_dict_pre_hook(Hook(lambda *_: run.flush()))
 
     def remember(self, forward: Pass) -> None:
         position = len(self._passes) if self._step_of_passes == self.run.step else 0
@@ -72,8 +71,13 @@ class LatchedNonFinite(NonFinite):
     def close(self) -> None:
         for optimizer in self.run.optimizers:
             vars(optimizer).pop("found_inf", None)
-        if self._is_set:  # the run has ended on some other exception
+        self._hook.remove()
+        if self._failed_step is None and self._is_set:
+            log.warning("An update was non-finite before this exception, and may be its cause.")
             self._restore_buffers()
+
+    def _has_clean_buffers(self) -> bool:
+        return bool(self._is_set)
 
     def on_records(self, records: list[Record]) -> None:
         for step, optimizer, loss, norm, _ in records:

@@ -134,9 +134,13 @@ class NonFinite(Rule):
             return False
         return self.max_skips > 0 or (buffer.ndim <= 1 and buffer.is_floating_point())
 
+    def _has_clean_buffers(self) -> bool:
+        """Otherwise the copies are from before an update that was sound."""
+        return self._step_of_passes == self.run.step
+
     def _restore_buffers(self) -> None:
-        if self._step_of_passes != self.run.step and not self.run.reads_late:
-            return  # the copies are from before an update that was sound
+        if not self._has_clean_buffers():
+            return
         for group, clean in zip(self._buffers, self._clean_buffers, strict=True):
             torch._foreach_copy_(group, clean.split([len(buffer) for buffer in group]))
 
@@ -185,8 +189,10 @@ class NonFinite(Rule):
             detail = f"The first non-finite value came from the derivative of {origin}."
         elif bad:
             detail = f"It reached {self.run.subject(bad)[1]}."
-        else:
+        elif math.isinf(norm):
             detail = "Each gradient is finite, but their norm overflows."
+        else:
+            detail = "Running the batch again did not show where it began."
         fix = (
             "keep the operation away from where its derivative is infinite, as with sqrt(x + 1e-12). "
             "With torch.where, make the unused branch finite too."
