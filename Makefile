@@ -3,7 +3,7 @@ CONFIG ?= configs/digits.yaml
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: help install train test bench lint format
+.PHONY: help install train test lint format hooks
 
 help:  ## List the targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "  %-8s %s\n", $$1, $$2}' Makefile
@@ -16,9 +16,6 @@ train: $(INSTALLED)  ## Train; takes CONFIG=file and ARGS="flags"
 test: $(INSTALLED)  ## Run the tests; takes ARGS="pytest flags"
 	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
 
-bench: $(INSTALLED)  ## Measure speed and memory, in about an hour; takes ARGS="--only throughput"
-	$(BIN)/python -m benchmarks.speed $(ARGS)
-
 lint: $(INSTALLED)  ## Check style, format and types
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -27,6 +24,15 @@ lint: $(INSTALLED)  ## Check style, format and types
 format: $(INSTALLED)  ## Fix what ruff can
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+hooks: $(INSTALLED)  ## Run the lint checks at every git commit
+	$(BIN)/pre-commit install
+
+# surefit only: a new project has no benchmarks
+.PHONY: bench
+bench: $(INSTALLED)  ## Measure speed and memory, in about an hour; takes ARGS="--only throughput"
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+# end of surefit only
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'

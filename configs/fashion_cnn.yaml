@@ -15,5 +15,6 @@ data:
   class_path: src.data.FashionMNIST
   init_args:
     flip: true
+    eval_batch_size: 128  # on a CPU, larger ones take more memory and no less time
 trainer:
   max_epochs: 8

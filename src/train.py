@@ -14,6 +14,9 @@ COMMANDS = {
     "export": "Write a model that runs without this project",
     "doctor": "Examine the model and the data before a long run",
     "lr-find": "Find a learning rate",
+    "sweep": "Search for settings, or repeat a config over seeds or folds",
+    "report": "Write a page about one run, or compare several",
+    "new": "Start a project, or add a task to this one",
 }
 
 
@@ -28,9 +31,12 @@ def main(argv: list[str] | None = None) -> int:
     try:
         if command not in COMMANDS:
             raise InputError(f"Unknown command {command!r}. {suggest(command, COMMANDS)}")
+        run = importlib.import_module(f"src.commands.{command.replace('-', '_')}").main
+        if command == "new":  # it needs no torch, which takes seconds to import
+            return run(args)
         from src.commands.console import run_command
 
-        return run_command(importlib.import_module(f"src.commands.{command.replace('-', '_')}").main, args)
+        return run_command(run, args)
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

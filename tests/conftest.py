@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from src.commands.new.examples import EXAMPLES, files_of
 from src.train import main
 
 ROOT = Path(__file__).parents[1]
@@ -74,7 +75,10 @@ def fit(command):
 
 
 def config_path(name):
-    return ROOT / "configs" / f"{name}.yaml"
+    path = ROOT / "configs" / f"{name}.yaml"
+    if not path.exists() and f"configs/{name}.yaml" in files_of(list(EXAMPLES)):
+        pytest.skip("this example has been deleted")
+    return path
 
 
 def summary_of(run_dir="run"):

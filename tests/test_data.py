@@ -1,9 +1,4 @@
-import gzip
-import pickle
 import random
-import struct
-from pathlib import Path
-from urllib.error import URLError
 
 import numpy as np
 import pytest
@@ -12,13 +7,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch.utils.data import Dataset, TensorDataset
 
-from src.data import CIFAR10, DataModule, Digits, FashionMNIST, ImageDataModule, Splits, split_indices
+from src.data import DataModule, Digits, ImageDataModule, Splits, split_indices
 from src.data.loading import make_loader
-from src.errors import InputError
-from tests.conftest import summary_of
-
-FASHION = Path("/usr/share/datasets/fashion-mnist")
-needs_fashion = pytest.mark.skipif(not FASHION.is_dir(), reason="needs Debian's dataset-fashion-mnist")
 
 
 class Given(DataModule):
@@ -124,102 +114,6 @@ def test_each_image_of_a_batch_gets_its_own_shift_and_flip():
     assert torch.equal(moved[:, 0], moved[:, 1]) and moved.sum() == 1000
     places = {tuple(place) for place in moved[:, 0].nonzero()[:, 1:].tolist()}
     assert places == {(row, column) for row in (1, 2, 3) for column in (0, 1, 2, 4, 5, 6)}
-
-
-def write_idx(folder, pack=False):
-    """Every pixel of an image is ten times its label."""
-    for prefix, count in (("train", 120), ("t10k", 20)):
-        labels = np.arange(count, dtype=np.uint8) % 10
-        for name, values in (
-            ("images-idx3", np.tile(10 * labels[:, None, None], (28, 28))),
-            ("labels-idx1", labels),
-        ):
-            content = (
-                struct.pack(f">{1 + values.ndim}I", 0x800 + values.ndim, *values.shape) + values.tobytes()
-            )
-            path = folder / f"{prefix}-{name}-ubyte{'.gz' * pack}"
-            path.write_bytes(gzip.compress(content) if pack else content)
-
-
-def write_cifar(folder):
-    """Red holds the label, and one green pixel marks row 1, column 2."""
-    (folder / "cifar-10-batches-py").mkdir()
-    for name in [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]:
-        labels = np.arange(20) % 10
-        rows = np.zeros((20, 3072), dtype=np.uint8)
-        rows[:, :1024], rows[:, 1024 + 32 + 2] = labels[:, None], 255
-        content = pickle.dumps({"data": rows, "labels": labels.tolist()}, protocol=2)
-        (folder / "cifar-10-batches-py" / name).write_bytes(content)
-
-
-@pytest.mark.parametrize("pack", [False, True])
-def test_idx_files_are_read_gzipped_or_not(tmp_path, pack):
-    write_idx(tmp_path, pack)
-    splits = FashionMNIST(str(tmp_path)).splits
-    assert (len(splits.train), len(splits.val), len(splits.test)) == (110, 10, 20)
-    images, labels = splits.train.tensors
-    assert torch.equal(images[:, 0, 27, 27].long(), 10 * labels)
-
-
-@pytest.mark.parametrize("pack", [False, True])
-@pytest.mark.parametrize("keep", [0, 3, 10, 0.5, -1])
-def test_a_truncated_idx_file_is_named(tmp_path, pack, keep):
-    write_idx(tmp_path, pack)
-    (path,) = tmp_path.glob("train-images*")
-    content = path.read_bytes()
-    path.write_bytes(content[: len(content) // 2 if keep == 0.5 else keep])
-    with pytest.raises(InputError, match=r"train-images-idx3-ubyte.*Download it again"):
-        FashionMNIST(str(tmp_path)).load_splits()
-
-
-def test_cifar_batches_are_read_channel_by_channel(tmp_path):
-    write_cifar(tmp_path)
-    images, labels = CIFAR10(str(tmp_path)).splits.test.tensors
-    assert torch.equal(images[:, 0, 31, 31].long(), labels)
-    assert images[0, 1].nonzero().tolist() == [[1, 2]]
-
-
-def test_a_cifar_batch_cannot_run_code(tmp_path):
-    class Payload:
-        def __reduce__(self):
-            return open, (str(tmp_path / "marker"), "w")
-
-    write_cifar(tmp_path)
-    (tmp_path / "cifar-10-batches-py" / "test_batch").write_bytes(pickle.dumps(Payload()))
-    with pytest.raises(InputError, match="test_batch"):
-        CIFAR10(str(tmp_path)).load_splits()
-    assert not (tmp_path / "marker").exists()
-
-
-@pytest.mark.parametrize(
-    ("config", "write", "flags"),
-    [
-        ("fashion_mlp", write_idx, []),
-        ("fashion_cnn", write_idx, []),
-        ("cifar10_resnet", write_cifar, ["--model.net.width", 8]),
-    ],
-)
-def test_image_configs_train_on_files_in_their_format(fit, tmp_path, config, write, flags):
-    write(tmp_path)
-    assert fit("--data.path", tmp_path, *flags, config=config, epochs=2).status == 0
-    assert (summary_of()["steps"], summary_of()["findings"]) == (2, [])
-
-
-def test_a_failed_download_names_the_flag_and_leaves_no_half_folder(fit, monkeypatch):
-    def offline(root, download):
-        root.mkdir()
-        raise URLError("no route")
-
-    monkeypatch.setattr("torchvision.datasets.FashionMNIST", offline)
-    fit(config="fashion_mlp").assert_bad_input("Cannot download", "--data.path")
-    assert not list(Path("data").iterdir())
-
-
-@needs_fashion
-def test_the_mlp_learns_the_real_fashion_mnist(fit):
-    assert fit("--data.path", FASHION, "--trainer.precision", 32, config="fashion_mlp").status == 0
-    assert summary_of()["splits"] == {"train": 55_000, "val": 5_000, "test": 10_000}
-    assert summary_of()["metrics"]["test/accuracy"] > 0.84
 
 
 def test_workers_can_be_spawned_as_on_macos():

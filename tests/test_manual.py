@@ -1,3 +1,5 @@
+"""Runs what the manual and the notebooks show."""
+
 import json
 import re
 import shlex
@@ -7,31 +9,103 @@ import sys
 from pathlib import Path
 
 import matplotlib
+import pytest
+from torch import nn
 
-from tests.conftest import ROOT, summary_of
+from src.commands.sweep.space import read_space
+from tests.conftest import ON_CPU, ROOT, config_path, summary_of
+from tests.samples import orchard, write_images
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+OWN_TASK = ROOT / "docs" / "your-task.md"
+SHORTER = {"fit": ["--trainer.max_epochs", 1, *ON_CPU], "lr-find": ["--steps", 20]}
+SHORTER["sweep"] = [*SHORTER["fit"], "--trials", 2]
 
 
-def test_the_worked_example_trains_in_a_copy_of_the_project():
-    page = (ROOT / "docs" / "your-task.md").read_text()
+def commands_of(page):
+    """Blocks marked `text` need what a test lacks, such as a cluster."""
+    blocks = re.findall(r"```sh\n(.*?)```", page.read_text(), re.S)
+    return [shlex.split(line, comments=True) for block in blocks for line in block.splitlines()]
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if p != OWN_TASK and commands_of(p)], ids=lambda p: p.stem)
+def test_the_commands_of_a_page_run(command, page):
     for folder in ("src", "configs"):
         shutil.copytree(ROOT / folder, folder)
-    for name, content in re.findall(r"```\w+\n# (\S+)\n(.*?)```", page, re.S):
+    orchard().rename(columns={"ripe": "churned"}).to_csv("sales.csv", index=False)
+    shutil.copy("sales.csv", "new.csv")
+    write_images("pictures")
+    for line in commands_of(page):
+        for name in re.findall(r"configs/(\w+)\.yaml", " ".join(line)):
+            config_path(name)  # skips a deleted example
+        if line[0] == "make":
+            subprocess.run(["make", "--dry-run", *line[1:]], cwd=ROOT, check=True, capture_output=True)
+        elif line[0] not in ("pip", "cd"):  # test_scaffolding.py installs
+            arguments = line[1:] if line[0] == "surefit" else line[3:]
+            outcome = command(*arguments, *SHORTER.get(arguments[0], []))
+            assert outcome.status == 0, f"{shlex.join(line)}\n{outcome.err}"
+
+
+def test_the_worked_examples_train_in_a_new_project(command, monkeypatch):
+    command("new", "project", "mine", "--examples", "none")
+    monkeypatch.chdir("mine")
+    for name, content in re.findall(r"```\w+\n# (\S+)\n(.*?)```", OWN_TASK.read_text(), re.S):
         Path(name).write_text(content)
-    (line,) = re.findall(r"```sh\npython (.*)\n```", page)
-    subprocess.run([sys.executable, *shlex.split(line)], check=True, capture_output=True)
+    script = "import json, sys; from src.train import main; sys.exit(any(map(main, json.loads(sys.argv[1]))))"
+    lines = [line[3:] for line in commands_of(OWN_TASK)]
+    result = subprocess.run([sys.executable, "-c", script, json.dumps(lines)], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "") and "No findings." in result.stdout
+    assert summary_of("runs/shapes")["metrics"]["test/iou"] > 0.85
+    assert "True and predicted masks" in Path("runs/shapes/report.html").read_text()
     assert summary_of("runs/waves")["metrics"]["test/mae"] < 0.1
 
 
-def test_every_link_leads_to_a_page():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+def test_the_space_that_is_shown_is_read():
+    Path("space.yaml").write_text(
+        re.search(r"```yaml\n(.*?)```", (ROOT / "docs/sweeps.md").read_text(), re.S)[1]
+    )
+    kinds = [type(each).__name__.removesuffix("Distribution") for each in read_space("space.yaml").values()]
+    assert kinds == ["Float", "Float", "Int", "Categorical"]
 
 
-def test_the_tour_runs_and_is_stored_without_outputs():
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_every_link_leads_to_a_page_and_a_heading(page):
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), f"{page.name} links to {target}"
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-").lower() for each in headings]
+
+
+def executed(notebook):
     matplotlib.use("agg")
-    cells, names = json.loads((ROOT / "notebooks" / "tour.ipynb").read_text())["cells"], {}
+    cells, names = json.loads((ROOT / "notebooks" / f"{notebook}.ipynb").read_text())["cells"], {}
     for cell in (cell for cell in cells if cell["cell_type"] == "code"):
-        assert not cell["outputs"]
+        assert not cell["outputs"] and cell["execution_count"] is None
         exec("".join(cell["source"]), names)
+    return names
+
+
+def test_the_tour():
+    names = executed("tour")
     assert (names["shares"].argmax(dim=1) == names["labels"]).float().mean() > 0.9
+
+
+def test_the_clinic(caplog):
+    caplog.set_level("WARNING", "surefit")  # which also restores the level that the notebook sets
+    names = executed("clinic")
+    assert list(names["found"].values()) == [
+        *([], ["stale-gradients"], ["gradients-erased"], ["weights-not-updating"], ["clip-ineffective"]),
+        *(["scheduler-order"], ["scheduler-pace"], ["eval-mode-training"], ["train-mode-evaluation"]),
+        *(["optimizer-mismatch"], ["graph-retained"], ["grad-in-evaluation"]),
+    ]
+    accuracy = names["damage"]["accuracy"]
+    assert accuracy["none"] > 0.9 and accuracy["zero_grad() after backward"] < 0.3
+
+
+def test_the_recipe_drawn():
+    names = executed("recipe")
+    assert all(max(rates) == pytest.approx(1e-3) for rates in names["schedules"].values())
+    last = {name: names["sizes"][nn.ReLU, name][0][-1] for name in names["INITIALISATIONS"]}
+    assert 0.2 < last["the recipe"] < 5 and last["PyTorch's default"] < 1e-6

@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from src import nets
 from src.errors import InputError
-from src.nets import CNN, MLP, ResNet
+from src.nets import CNN, MLP
 from src.recipe import Recipe, initialize, make_optimizer, make_scheduler
 from src.recipe.hardware import native_precision
 
@@ -167,7 +168,7 @@ def test_residual_projections_shrink_with_depth():
     assert layers[3].weight.std().item() == pytest.approx(math.sqrt(2 / 200) / math.sqrt(2 * 4), rel=0.02)
 
 
-@pytest.mark.parametrize("net", [MLP, CNN, ResNet])
+@pytest.mark.parametrize("net", [vars(nets)[name] for name in nets.__all__ if name in vars(nets)])
 def test_the_first_loss_is_near_chance(net):
     logits = net([3, 16, 16], 7)(torch.randn(64, 3, 16, 16))
     loss = nn.functional.cross_entropy(logits, torch.randint(7, (64,)))

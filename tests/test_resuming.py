@@ -14,7 +14,7 @@ import torch
 from benchmarks.interruptions import Job, Twin, fit_arguments, outcome_of, write_data
 from src.data import Digits
 from src.runs import load
-from tests.conftest import ROOT, summary_of
+from tests.conftest import ROOT, config_path, summary_of
 from tests.samples import orchard
 
 TASK = ["--model", "tests.toys.SignalsItself", "--model.net", "src.nets.MLP", "--model.net.hidden", "[16]"]
@@ -171,6 +171,7 @@ def test_two_jobs_cannot_share_a_folder_and_a_killed_one_leaves_no_lock(command,
     ("scenario", "processes"), [("image_folder", 1), ("language_model", 1), ("gan", 2), ("finetune", 2)]
 )
 def test_runs_killed_at_random_moments_end_like_their_twins(tmp_path, scenario, processes):
+    config_path(scenario)  # skips a deleted example
     write_data(tmp_path)
     twin, generator = Twin(scenario, processes, tmp_path), random.Random(1)
     for number in (signal.SIGKILL, signal.SIGTERM):

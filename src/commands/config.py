@@ -1,5 +1,6 @@
 """Reads configs and flags, through LightningCLI."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from src.commands.flags import describe_error, show_flags
 from src.commands.trainer import make_trainer
 from src.commands.transfer import EarlierRun, fill_unset, settings_of_net
 from src.errors import InputError, require
+from src.launcher import template_root
 from src.runs.building import SIZES, fill_sizes
 from src.runs.checkpoints import Checkpoints
 from src.runs.resuming import flatten
@@ -31,7 +33,7 @@ class Experiment(LightningCLI):
     datamodule: LightningDataModule
 
     def __init__(self, args: list[str]) -> None:
-        self._args = args
+        self._args = list(map(_or_shipped, ["", *args], args))
         super().__init__(
             run=False,
             save_config_callback=None,
@@ -78,7 +80,7 @@ class Experiment(LightningCLI):
             raise InputError(f"A config comes after its flag: {parser.prog} --config {flags[0]}")
         flags = _configs_first(flags)
         for path in _config_paths(flags):
-            _check_file(path)
+            check_config_file(path)
         try:
             self.config = parser.parse_args(flags) if flags else Namespace()
         except ArgumentError as error:
@@ -124,10 +126,18 @@ class Experiment(LightningCLI):
         """The whole config in plain values, without the sizes that come from the data."""
         return yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
 
+    def changes(self) -> dict[str, Any]:
+        """The flags, such as model.recipe.lr, whose values are not those that the signatures give."""
+        return dict(flatten(yaml.safe_load(self.parser.dump(self.config, skip_default=True))))
+
     def is_default(self, key: str) -> bool:
-        """Whether a flag, such as model.recipe.lr, has the value that its signature gives."""
-        changed = yaml.safe_load(self.parser.dump(self.config, skip_default=True))
-        return key not in dict(flatten(changed))
+        return key not in self.changes()
+
+    @property
+    def rate_key(self) -> str | None:
+        """The flag of the learning rate, if the model has one of a usual name."""
+        known = self.config.model.get("init_args") or {}
+        return next((f"model.{name}" for name in ("recipe.lr", "lr", "learning_rate") if name in known), None)
 
     def blueprint(self) -> dict[str, Any]:
         """What a checkpoint needs to rebuild the model and the data."""
@@ -160,6 +170,15 @@ def _as_input_error() -> Iterator[None]:
         raise
 
 
+def _or_shipped(previous: str, argument: str) -> str:
+    """A config that is not at its path is looked for among the shipped ones, also by its bare name."""
+    flag, _, given = argument.partition("=") if argument.startswith("--config=") else (previous, "", argument)
+    if flag not in ("--config", "-c") or given.lstrip().startswith("{") or os.path.exists(given):  # noqa: PTH110
+        return argument
+    shipped = template_root() / "configs" / f"{given.removeprefix('configs/').removesuffix('.yaml')}.yaml"
+    return argument.removesuffix(given) + str(shipped) if os.path.isfile(shipped) else argument  # noqa: PTH113
+
+
 def _configs_first(flags: list[str]) -> list[str]:
     """So that a flag always overrides the files. The parser would let a later file undo it in silence."""
     names = ("--config", "-c")
@@ -178,14 +197,14 @@ def _config_paths(flags: list[str]) -> Iterator[Path]:
                 yield Path(given).expanduser()
 
 
-def _check_file(path: Path) -> None:
+def check_config_file(path: Path) -> None:
     """The parser's own messages for these name neither the file nor the line."""
     try:
         content = yaml.safe_load(path.read_text(encoding="utf-8"))
     except OSError as error:
-        shipped = ", ".join(sorted(map(str, Path("configs").glob("*.yaml")))) or "none"
+        shipped = ", ".join(sorted(each.stem for each in template_root().glob("configs/*.yaml"))) or "none"
         raise InputError(
-            f"Cannot read the config {path}: {error.strerror}. Configs here: {shipped}."
+            f"Cannot read the config {path}: {error.strerror}. Configs in configs/: {shipped}."
         ) from error
     except UnicodeDecodeError as error:
         raise InputError(f"The config {path} is not UTF-8 text. Save it as UTF-8.") from error

@@ -1,10 +1,12 @@
 import os
 import signal
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from jsonargparse import Namespace
 from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser
@@ -13,6 +15,7 @@ from lightning.pytorch.plugins import Precision
 
 from src.callbacks.progress import RunProgress, console
 from src.checks import TrainingFault
+from src.checks.findings import log
 from src.commands import processes
 from src.commands.config import Experiment
 from src.commands.console import show_metrics, show_model, show_setup
@@ -23,9 +26,11 @@ from src.data.fingerprint import fingerprint_of
 from src.errors import InputError, require
 from src.recipe import Recipe
 from src.runs.checkpoints import Checkpoints
-from src.runs.folder import RunFolder
+from src.runs.environment import environment
+from src.runs.folder import RunFolder, write_atomically
 from src.runs.metrics_file import MetricsFile
 from src.runs.position import Position
+from src.runs.report import render, save_exhibits
 from src.runs.resuming import EarlierAttempt
 from src.runs.signals import Interrupted, StopRequests
 from src.runs.summary import Summary
@@ -40,11 +45,7 @@ class Fit(Experiment):
         )
 
     def before_building(self) -> None:
-        trainer = self.config.trainer
-        require(
-            trainer.max_epochs is not None or trainer.max_steps != -1 or trainer.max_time is not None,
-            "Say how long to train: set --trainer.max_epochs or --trainer.max_steps.",
-        )
+        require_length(self.config.trainer)
         require(
             self.config.run_dir or not processes.is_launched_externally(),
             "Under torchrun or srun, give --run_dir.",
@@ -71,7 +72,19 @@ class Fit(Experiment):
         return config
 
 
+def require_length(trainer: Namespace) -> None:
+    require(
+        trainer.max_epochs is not None or trainer.max_steps != -1 or trainer.max_time is not None,
+        "Say how long to train: set --trainer.max_epochs or --trainer.max_steps.",
+    )
+
+
 def main(args: list[str]) -> int:
+    return carry_out(args)
+
+
+def carry_out(args: list[str], trial: Sequence[Callback] | None = None, tests: bool = True) -> int:
+    """A `trial` is a quiet run with these callbacks added."""
     with ExitStack() as stack:
         stop_requests = StopRequests()
         # One of several processes must not die while it loads its data: the others would wait for it.
@@ -79,7 +92,9 @@ def main(args: list[str]) -> int:
         if listens_early:
             stack.enter_context(stop_requests)
         fit = Fit(args)
-        run = _Run(fit, _claim_folder(fit, stack), stop_requests)
+        run = _Run(fit, _claim_folder(fit, stack), stop_requests, trial or [], tests)
+        stack.callback(setattr, console, "quiet", console.quiet)
+        console.quiet = trial is not None or not run.trainer.is_global_zero
         if run.trainer.is_global_zero:
             stack.enter_context(run.folder.lock())
         run.read_folder()
@@ -103,9 +118,20 @@ def _claim_folder(fit: Fit, stack: ExitStack) -> RunFolder:
     return folder
 
 
+@contextmanager
+def _only_warns(what: str) -> Iterator[None]:
+    """Nothing about the report may hide how the run ended."""
+    try:
+        yield
+    except Exception as error:
+        log.warning("%s. %s: %s", what, type(error).__name__, error)
+
+
 class _Run:
-    def __init__(self, fit: Fit, folder: RunFolder, stop_requests: StopRequests) -> None:
-        self.fit, self.folder = fit, folder
+    def __init__(
+        self, fit: Fit, folder: RunFolder, stop_requests: StopRequests, extra: Sequence[Callback], tests: bool
+    ) -> None:
+        self.fit, self.folder, self.tests = fit, folder, tests
         self.stop_requests, self.summary = stop_requests, Summary(folder)
         self.checkpoints = Checkpoints(
             folder, fit.blueprint(), self.stop_requests, **vars(fit.config.checkpoints)
@@ -121,6 +147,7 @@ class _Run:
         self.trainer = fit.build_trainer(
             callbacks=[
                 *fit.callbacks(folder),
+                *extra,
                 processes.SharedBuffers(),
                 Position(),
                 self.summary,
@@ -134,7 +161,6 @@ class _Run:
         )
         processes.check_launch(self.trainer)
         self.stop_requests.take_over(self.trainer)
-        console.quiet = not self.trainer.is_global_zero
 
     def read_folder(self) -> None:
         """Under the lock, since another job may have moved the run on."""
@@ -158,13 +184,30 @@ class _Run:
                 console.print(f"Stopped early, after {trainer.global_step:,} updates.")
             summary.metrics = dict(self.checkpoints.best_metrics)
             self.checkpoints.load_best(trainer)
-            summary.metrics |= evaluate("test", trainer, fit.model, fit.datamodule)
+            if self.tests:
+                summary.metrics |= evaluate("test", trainer, fit.model, fit.datamodule)
         except BaseException as error:
             return self._stopped(error)
         summary.write(trainer, "finished")
+        self._report(has_finished=True)
         show_metrics(summary.metrics)
-        console.print(f"Run folder: {self.folder.path}")
+        self._show_folder()
         return 0
+
+    def _report(self, has_finished: bool) -> None:
+        if not self.trainer.is_global_zero:
+            return
+        if has_finished:
+            with _only_warns("The report leaves out what the model does"):
+                model = self.fit.model.to(self.trainer.strategy.root_device)
+                save_exhibits(self.folder, model, self.fit.datamodule, self.tests)
+        with _only_warns("The report could not be written"):
+            write_atomically(self.folder.report, render([self.folder]))
+
+    def _show_folder(self) -> None:
+        if self.folder.report.exists():
+            console.print(f"Report:     {self.folder.report}")
+        console.print(f"Run folder: {self.folder.path}")
 
     def _announce(self) -> None:
         fit, trainer, earlier = self.fit, self.trainer, self.earlier
@@ -177,6 +220,7 @@ class _Run:
             "processes": trainer.world_size,
             "precision": trainer.precision,
             "recipe": asdict(recipe) if isinstance(recipe, Recipe) else None,
+            "environment": environment(),
         }
         if not trainer.is_global_zero:
             return
@@ -207,13 +251,14 @@ class _Run:
             self.summary.write(trainer, "interrupted" if number else "failed", None if number else error)
         if isinstance(error, Interrupted | TrainingFault):  # all processes raise these together
             trainer.strategy.barrier()
+        self._report(has_finished=False)
         if number:
             saved = "and saved" if isinstance(error, Interrupted) else "without saving"
             console.print(f"Interrupted after {trainer.global_step:,} updates, {saved}.")
             console.print(f"To go on, run the same command with --run_dir {self.folder.path}")
             return 128 + number
         if not isinstance(error, InputError):
-            console.print(f"Run folder: {self.folder.path}")
+            self._show_folder()
         if not isinstance(error, InputError | TrainingFault):
             error.add_note(
                 f"The same command with --run_dir {self.folder.path} goes on from the last checkpoint."

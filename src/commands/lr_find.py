@@ -131,9 +131,8 @@ def main(args: list[str]) -> int:
     write_output(output, _plot(sweep, suggestion, trials))
     console.print(f"Plot: {output}")
     require(math.isfinite(trials[best].score), "All three rates diverged. Run `doctor` to find out why.")
-    known = finder.config.model.get("init_args") or {}
-    flag = next((name for name in ("recipe.lr", "lr", "learning_rate") if name in known), None)
-    console.print(f"Use:  --model.{flag} {best:.0e}" if flag else f"Use a learning rate of {best:.0e}.")
+    flag = finder.rate_key
+    console.print(f"Use:  --{flag} {best:.0e}" if flag else f"Use a learning rate of {best:.0e}.")
     return 0
 
 

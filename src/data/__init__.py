@@ -1,15 +1,23 @@
 """LightningDataModules: one file a source."""
 
+from contextlib import suppress
+
 from src.data.base import DataModule, Inputs, Splits
-from src.data.cifar10 import CIFAR10
+from src.data.datasets import Datasets
 from src.data.digits import Digits
-from src.data.fashion_mnist import FashionMNIST
 from src.data.images import ImageDataModule
 from src.data.splitting import split_indices
+
+# An example's file may have been deleted.
+with suppress(ModuleNotFoundError):
+    from src.data.cifar10 import CIFAR10
+with suppress(ModuleNotFoundError):
+    from src.data.fashion_mnist import FashionMNIST
 
 __all__ = [
     "CIFAR10",
     "DataModule",
+    "Datasets",
     "Digits",
     "FashionMNIST",
     "ImageDataModule",

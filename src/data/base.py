@@ -1,4 +1,4 @@
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from src.checks.findings import listing
 from src.data.loading import make_loader
+from src.data.splitting import fold_numbers
 from src.errors import InputError, require
 
 
@@ -48,21 +49,32 @@ class DataModule(LightningDataModule):
         batch_size: Training samples in a batch, in each process.
         eval_batch_size: Samples in an evaluation batch. Four times batch_size unless set.
         num_workers: Worker processes. Unless set, none for tensors in memory and up to four otherwise.
+        fold: [i, k] validates on part i, from 0, of the training and validation samples cut into k parts.
     """
 
     def __init__(
-        self, batch_size: int = 128, eval_batch_size: int | None = None, num_workers: int | None = None
+        self,
+        batch_size: int = 128,
+        eval_batch_size: int | None = None,
+        num_workers: int | None = None,
+        fold: tuple[int, int] | None = None,
     ) -> None:
         super().__init__()
         self.batch_size = batch_size
         self.eval_batch_size = 4 * batch_size if eval_batch_size is None else eval_batch_size
-        self.num_workers = num_workers
+        self.num_workers, self.fold = num_workers, fold
         require(batch_size > 0, f"batch_size must be 1 or more, not {batch_size}.")
         require(self.eval_batch_size > 0, f"eval_batch_size must be 1 or more, not {eval_batch_size}.")
         require((num_workers or 0) >= 0, f"num_workers must be 0 or more, not {num_workers}.")
+        require(
+            fold is None or 0 <= fold[0] < fold[1] > 1,
+            f"fold must be [i, k] with 0 <= i < k and k > 1, not {fold}.",
+        )
         # What was learned from the training split, as plain values. It travels in checkpoints.
         self.preprocessing: dict[str, Any] = {}
         self.notes: list[str] = []  # how the data was understood, for the user
+        self.sample_names: dict[str, Sequence[str]] = {}  # for the report: those of "val" and "test"
+        self._is_folded = False
         self._seed = torch.initial_seed()
 
     def load_splits(self) -> Splits:
@@ -86,9 +98,39 @@ class DataModule(LightningDataModule):
         """Varies a whole training batch, before `transform`. Torch's random numbers are seeded for it."""
         return inputs
 
+    def refold(
+        self, train: Tensor, val: Tensor, labels: Tensor, groups: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The indices of the training and validation samples, dealt out afresh if `fold` is set.
+
+        A source that learns preprocessing, or whose splits are not tensors, calls this before it does.
+        """
+        if self.fold is None:
+            return train, val
+        self._is_folded, pool = True, torch.cat([train, val]).sort().values
+        is_held = (
+            fold_numbers(labels[pool], self.fold[1], None if groups is None else groups[pool]) == self.fold[0]
+        )
+        return pool[~is_held], pool[is_held]
+
+    def _fold_tensors(self, splits: Splits) -> None:
+        parts = [part for part in (splits.train, splits.val) if isinstance(part, TensorDataset)]
+        require(
+            len(parts) == 1 + (splits.val is not None)
+            and not set(self.preprocessing) - {"classes", "target_scale"},
+            f"{type(self).__name__} cannot be cut into folds, unless its load_splits calls self.refold.",
+        )
+        pool = TensorDataset(*map(torch.cat, zip(*(part.tensors for part in parts), strict=True)))
+        indices = torch.arange(len(pool))
+        splits.train, splits.val = (
+            TensorDataset(*pool[part]) for part in self.refold(indices, indices[:0], pool.tensors[-1])
+        )
+
     @cached_property
     def splits(self) -> Splits:
         splits = self.load_splits()
+        if self.fold is not None and not self._is_folded:
+            self._fold_tensors(splits)
         if splits.classes is None and isinstance(splits.train, TensorDataset):
             targets = splits.train.tensors[-1]
             if len(splits.train.tensors) > 1 and targets.dtype == torch.long and targets.ndim == 1:
@@ -101,7 +143,7 @@ class DataModule(LightningDataModule):
 
     @property
     def input_shape(self) -> list[int] | None:
-        inputs = self._first_batch[0] if isinstance(self._first_batch, Sequence) else self._first_batch
+        inputs = self._first_parts[0]
         return list(inputs.shape[1:]) if isinstance(inputs, Tensor) else None
 
     @property
@@ -111,9 +153,8 @@ class DataModule(LightningDataModule):
     @property
     def num_outputs(self) -> int | None:
         """One for each class, or for each number in a target."""
-        batch = self._first_batch
-        if self.num_classes is None and isinstance(batch, Sequence) and isinstance(batch[-1], Tensor):
-            return batch[-1][0].numel()
+        if self.num_classes is None and isinstance(target := self._first_parts[-1], Tensor):
+            return target[0].numel()
         return self.num_classes
 
     @property
@@ -131,8 +172,12 @@ class DataModule(LightningDataModule):
         return self.preprocessing.get("target_scale")
 
     @cached_property
-    def _first_batch(self) -> Any:
-        return next(iter(make_loader(self.splits.train, self.transform, batch_size=1, num_workers=0)))
+    def _first_parts(self) -> Sequence[Any]:
+        """Those of a batch of one sample. Of a dict, its tensors in order."""
+        batch = next(iter(make_loader(self.splits.train, self.transform, batch_size=1, num_workers=0)))
+        if isinstance(batch, Mapping):
+            return [value for value in batch.values() if isinstance(value, Tensor)] or [None]
+        return batch if isinstance(batch, Sequence) else [batch]
 
     def setup(self, stage: str) -> None:
         self.splits  # noqa: B018 (reads the data before the clock of the run starts)
@@ -154,7 +199,7 @@ class DataModule(LightningDataModule):
 
     def __getstate__(self) -> dict[str, Any]:
         # Workers that are spawned get a copy for `transform` and `augment`. They need none of these.
-        left_out = ("splits", "_first_batch")
+        left_out = ("splits", "_first_parts", "sample_names")
         return {name: value for name, value in vars(self).items() if name not in left_out} | {"trainer": None}
 
     def state_dict(self) -> dict[str, Any]:

@@ -75,6 +75,13 @@ class ImageFolder(ImageDataModule):
             name: [found["train"][i] for i in part]
             for name, part in zip(["train", *absent], parts, strict=True)
         }
+        pool = found["train"] + found["val"]
+        first, second = torch.arange(len(pool)).tensor_split([len(found["train"])])
+        folded = self.refold(first, second, torch.tensor([indices[label] for _, label in pool]))
+        found["train"], found["val"] = ([pool[i] for i in part.tolist()] for part in folded)
+        self.sample_names = {
+            name: [str(path.relative_to(root)) for path, _ in found[name]] for name in ("val", "test")
+        }
 
         paths = [path for entries in found.values() for path, _ in entries]
         image_bytes = self.decoder.channels * self.decoder.height * self.decoder.width

@@ -62,13 +62,13 @@ class ImageDataModule(DataModule):
             classes: The label of each class index.
         """
         shares = [self.val_share] if isinstance(test, TensorDataset) else [test, self.val_share]
-        parts = [
-            TensorDataset(*data[part]) for part in split_indices(data.tensors[1], shares, self.split_seed)
-        ]
+        indices = split_indices(data.tensors[1], shares, self.split_seed)
+        indices[0], indices[-1] = self.refold(indices[0], indices[-1], data.tensors[1])
+        parts = [TensorDataset(*data[part]) for part in indices]
         self.learn_preprocessing(parts[0].tensors[0], Decoder(*data.tensors[0].shape[1:]))
         return Splits(
             parts[0],
-            parts[-1] if self.val_share else None,
+            parts[-1] if len(parts[-1]) else None,
             test if isinstance(test, TensorDataset) else parts[1],
             classes,
         )

@@ -69,6 +69,18 @@ def split_in_order(times: Tensor, shares: list[float]) -> list[Tensor]:
     return [part.nonzero().flatten() for part in (remaining, *parts)]
 
 
+def fold_numbers(labels: Tensor, folds: int, groups: Tensor | None = None) -> Tensor:
+    """The fold of each sample. Folds are stratified if the labels are classes, or else keep groups whole."""
+    if groups is not None:
+        unique, members = groups.unique(return_inverse=True)
+        return fold_numbers(torch.zeros(len(unique)), folds)[members]
+    require(len(labels) >= folds, f"{len(labels)} samples or groups are too few for {folds} folds.")
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+    if not labels.is_floating_point() and labels.ndim == 1:
+        order = order[labels[order].argsort(stable=True)]
+    return order.argsort() % folds
+
+
 def _require_valid(shares: list[float]) -> None:
     require(
         all(0 <= share < 1 for share in shares) and sum(shares) < 1,

@@ -3,6 +3,7 @@
 import io
 import math
 import zipfile
+from collections.abc import Container
 from itertools import chain
 from pathlib import Path
 from time import monotonic
@@ -120,13 +121,13 @@ class Checkpoints(LeanCallback, Checkpoint):
     def _score(self, trainer: Trainer) -> float | None:
         """Lower is better."""
         logged = trainer.callback_metrics
-        name = self.monitor or next((name for name in _USUAL_MONITORS if name in logged), None)
+        name = self.monitor or validation_loss_in(logged)
         if name is None:
             return None
         require(
             name in logged, f"checkpoints.monitor is {name!r}, which is not logged. {suggest(name, logged)}"
         )
-        self.mode = self.mode or _mode_of(name, trainer.lightning_module)
+        self.mode = self.mode or mode_of(name, trainer.lightning_module)
         value = float(logged[name]) * (1 if self.mode == "min" else -1)
         return trainer.strategy.broadcast(math.inf if math.isnan(value) else value)
 
@@ -221,7 +222,11 @@ def _refuse_non_finite(model: LightningModule, path: Path) -> None:
         raise TrainingFault(Finding("non-finite-gradient", "error", model.global_step, name, message, fix))
 
 
-def _mode_of(monitor: str, model: LightningModule) -> Literal["min", "max"]:
+def validation_loss_in(names: Container[str]) -> str | None:
+    return next((name for name in _USUAL_MONITORS if name in names), None)
+
+
+def mode_of(monitor: str, model: LightningModule) -> Literal["min", "max"]:
     """Guessing from the name could keep the worst epoch without a word."""
     metrics = model.metrics() if isinstance(model, Task) else {}
     higher_is_better = getattr(metrics.get(monitor.removeprefix("val/")), "higher_is_better", None)

@@ -71,7 +71,7 @@ class EarlierAttempt:
             if key.startswith("trainer.") and key.split(".")[1].split("[")[0] not in config["trainer"]:
                 continue  # Lightning has dropped this argument
             change = f"{key} was {before.get(key)} and is now {now.get(key)}"
-            is_sound = key in _LENGTHS or any(fnmatch(key, pattern) for pattern in _HARMLESS)
+            is_sound = key in _LENGTHS or is_harmless(key)
             (self.changes if is_sound else refused).append(change)
             self.is_lengthened |= key in _LENGTHS
         require(
@@ -107,6 +107,10 @@ class EarlierAttempt:
             f"The run in {self.folder.path} had {self.processes} processes, and cannot go on with "
             f"{processes}.",
         )
+
+
+def is_harmless(key: str) -> bool:
+    return any(fnmatch(key, pattern) for pattern in _HARMLESS)
 
 
 def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

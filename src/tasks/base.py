@@ -12,7 +12,8 @@ from torchmetrics import Metric
 from src.data import DataModule
 from src.errors import InputError, require
 from src.recipe import Recipe, initialize, make_optimizer, make_scheduler
-from src.tasks.lean import LeanModule
+from src.tasks._lean import LeanModule
+from src.tasks.exhibits import Evaluated, Exhibit
 from src.tasks.losses import MeanLoss, TrainingLosses
 from src.tasks.prediction import Request, to_csv
 
@@ -180,6 +181,10 @@ class Task(LeanModule):
         columns = outputs.reshape(len(outputs), -1).T.numpy()
         names = ["prediction"] if len(columns) == 1 else [f"prediction_{i}" for i in range(len(columns))]
         return dict(zip(names, map(list, columns), strict=True))
+
+    def exhibits(self, seen: Evaluated) -> list[Exhibit]:
+        """What report.html shows of the held-out samples."""
+        return []
 
     def example_inputs(self, count: int, shape: Sequence[int]) -> Tensor:
         """Inputs to trace and verify an export with. `shape` is that of one of the data's."""

@@ -7,7 +7,9 @@ from torchmetrics.classification import MulticlassAccuracy, MulticlassF1Score
 
 from src.errors import require
 from src.recipe import Recipe
+from src.tasks._mistakes import confusion, worst_mistakes
 from src.tasks.base import Task
+from src.tasks.exhibits import Evaluated, Exhibit
 
 
 class Classification(Task):
@@ -51,3 +53,8 @@ class Classification(Task):
         shares = zip(classes, outputs.softmax(dim=1).T.numpy(), strict=True)
         labels = [classes[index] for index in outputs.argmax(dim=1).tolist()]
         return {"prediction": labels} | {f"probability_{label}": list(column) for label, column in shares}
+
+    def exhibits(self, seen: Evaluated) -> list[Exhibit]:
+        classes = seen.preprocessing.get("classes") or range(self.num_classes)
+        matrix = confusion(seen.predictions.argmax(dim=1).flatten(), seen.targets.flatten(), classes)
+        return [matrix, worst_mistakes(seen, classes)] if seen.targets.ndim == 1 else [matrix]

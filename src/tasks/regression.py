@@ -6,6 +6,7 @@ from torchmetrics import MeanAbsoluteError, MeanSquaredError, Metric, R2Score
 
 from src.recipe import Recipe
 from src.tasks.base import Task
+from src.tasks.exhibits import Evaluated, Exhibit, Scatter
 
 
 class Regression(Task):
@@ -40,6 +41,9 @@ class Regression(Task):
             "mae": MeanAbsoluteError(),
             "r2": _StandardisedR2(self.mean, self.std),
         }
+
+    def exhibits(self, seen: Evaluated) -> list[Exhibit]:
+        return [Scatter("Predicted against actual", seen.targets, seen.predictions)]
 
 
 class _StandardisedR2(R2Score):

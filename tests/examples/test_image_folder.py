@@ -7,6 +7,7 @@ from PIL import Image
 
 from src.data.image_files import Decoder
 from src.data.image_folder import ImageFolder
+from tests.conftest import summary_of
 from tests.samples import write_images
 
 RED = Image.new("RGB", (9, 5), (200, 30, 30))
@@ -95,3 +96,9 @@ def test_an_empty_folder_and_a_single_class_are_named(fit):
     fit("--data.path", "pictures", config="image_folder").assert_bad_input("pictures holds no images")
     write_images("pictures", colours={"red": (255, 0, 0)})
     fit("--data.path", "pictures", config="image_folder").assert_bad_input("one class only")
+
+
+def test_the_config_learns(fit):
+    flags = ["--data.path", write_images("colours"), "--data.size", 16, "--data.batch_size", 4]
+    assert fit(*flags, config="image_folder", epochs=8).status == 0
+    assert summary_of()["metrics"]["test/accuracy"] == 1

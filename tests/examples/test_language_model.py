@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from src.data.text import Text
 from src.data.vocabulary import Vocabulary
 from src.nets.transformer import Transformer
-from tests.conftest import config_path
+from tests.conftest import config_path, summary_of
 
 
 def windows(data, loader):
@@ -70,3 +70,10 @@ def test_doctor_confirms_that_the_shipped_model_is_causal(command):
     flags = ["--data.path", "text", "--model.net.layers", 1, "--model.net.width", 32]
     outcome = command("doctor", "--config", config_path("language_model"), *flags)
     assert "no position depends" in outcome.out and "No findings." in outcome.out
+
+
+def test_the_config_learns(fit):
+    Path("verse.txt").write_text("row, row, row your boat\n" * 200)
+    flags = ["--data.path", "verse.txt", "--model.net.width", 32, "--model.sample_length", 30]
+    assert fit(*flags, "--trainer.max_steps", 80, config="language_model", epochs=None).status == 0
+    assert summary_of()["metrics"]["val/loss"] < 1  # guessing among its 11 characters gives 2.4

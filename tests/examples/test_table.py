@@ -11,6 +11,7 @@ from src.data.table import Table
 from src.data.tables.reading import Cells, read_cells
 from src.data.tables.values import Values
 from src.errors import InputError
+from tests.conftest import summary_of
 from tests.samples import orchard
 
 FILE = Path("table.csv")
@@ -229,3 +230,13 @@ def test_a_sentinel_is_missing_however_it_is_written():
 def test_only_a_real_footer_is_left_out(last, rows):
     FILE.write_text(f"kind,a,b\nSum,1,2\nPart,2,1\n{last}\n")
     assert len(read_cells(FILE).frame) == rows
+
+
+@pytest.mark.parametrize(
+    ("config", "target", "metric"),
+    [("table", "fruit", "test/accuracy"), ("table_regression", "price", "test/r2")],
+)
+def test_the_configs_learn(fit, config, target, metric):
+    orchard().to_csv("orchard.csv", index=False)
+    assert fit("--data.path", "orchard.csv", "--data.target", target, config=config, epochs=4).status == 0
+    assert summary_of()["metrics"][metric] > 0.8

@@ -1,6 +1,7 @@
 """From the cells of a table to tensors."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -69,6 +70,11 @@ def load_splits(table: "Table", path: Path, target: str) -> Splits:
     rows = rows[np.argsort(content[rows], kind="stable")]
     labels = torch.tensor(targets[rows], dtype=torch.float32 if table.regression else torch.long)
     parts = [rows[part.numpy()] for part in _split(table, values, rows, labels)]
+
+    table.sample_names = {
+        name: [f"row {row}" for row in cells.frame.index[part]]
+        for name, part in zip(("test", "val"), parts[1:], strict=True)
+    }
 
     if "columns" not in learned:
         found = {name: columns.learn(name, kinds[name], parsed[name].iloc[parts[0]]) for name in parsed}
@@ -184,20 +190,22 @@ def _class_indices(values: Values, target: str, learned: dict[str, Any]) -> np.n
 
 def _split(table: "Table", values: Values, rows: np.ndarray, labels: Tensor) -> list[Tensor]:
     shares = [table.test_share, table.val_share]
-    if table.group is not None:
-        groups = values.keys(values.cells.find(table.group, "")).iloc[rows]
-        codes = pd.factorize(groups, sort=True, use_na_sentinel=False)[0]
-        return split_groups(torch.tensor(codes), labels, shares, table.split_seed)
-    if table.time is not None:
-        name = values.cells.find(table.time, "")
-        is_number = values.has_value(name).any() and values.number_share(name) > 0.5
-        times = columns.parse(values, name, "number" if is_number else "date")[rows]
-        undated = values.cells.frame.index[rows[np.isnan(times)]]
-        require(
-            undated.empty, f"{values.cells.path}, row {undated.min()}: the time column {name!r} is empty."
-        )
-        return split_in_order(torch.tensor(times), shares)
-    return split_indices(labels, shares, table.split_seed)
+    if table.time is None:
+        groups = None
+        if table.group is not None:
+            keys = values.keys(values.cells.find(table.group, "")).iloc[rows]
+            groups = torch.tensor(pd.factorize(keys, sort=True, use_na_sentinel=False)[0])
+        split = split_indices if groups is None else partial(split_groups, groups)
+        train, test, val = split(labels, shares, table.split_seed)
+        train, val = table.refold(train, val, labels, groups)
+        return [train, test, val]
+    require(table.fold is None, "Folds would train on later rows than they validate on. Use --seeds.")
+    name = values.cells.find(table.time, "")
+    is_number = values.has_value(name).any() and values.number_share(name) > 0.5
+    times = columns.parse(values, name, "number" if is_number else "date")[rows]
+    undated = values.cells.frame.index[rows[np.isnan(times)]]
+    require(undated.empty, f"{values.cells.path}, row {undated.min()}: the time column {name!r} is empty.")
+    return split_in_order(torch.tensor(times), shares)
 
 
 def _features(

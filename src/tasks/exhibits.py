@@ -1,0 +1,59 @@
+"""What a task can show in report.html."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+
+@dataclass
+class Evaluated:
+    """Held-out samples, and what the best checkpoint makes of them. All tensors are on the CPU.
+
+    Attributes:
+        inputs: The first tensor of their batches.
+        names: Where each came from, such as its file or its row.
+        preprocessing: That of the data. It holds `classes`, if there are any.
+    """
+
+    inputs: Tensor
+    predictions: Tensor
+    targets: Tensor
+    names: Sequence[str]
+    preprocessing: dict[str, Any]
+
+
+@dataclass
+class Table:
+    """If it `is_matrix`, each row is a label and then counts, which are shaded by their share of the row."""
+
+    title: str
+    headings: Sequence[Any]
+    rows: Sequence[Sequence[Any]]
+    is_matrix: bool = False
+
+
+@dataclass
+class Pictures:
+    """Images shaped [C, H, W] or [H, W]. Each is stretched from its lowest value to its highest."""
+
+    title: str
+    images: Sequence[Tensor] | Tensor
+    captions: Sequence[str] = ()
+
+
+@dataclass
+class Scatter:
+    title: str
+    actual: Tensor
+    predicted: Tensor
+
+
+@dataclass
+class Text:
+    title: str
+    text: str
+
+
+Exhibit = Table | Pictures | Scatter | Text
