@@ -11,7 +11,8 @@ from torch import nn
 from torch.utils.data import Dataset
 from torchmetrics.classification import MultilabelF1Score
 
-from src.data import Datasets
+from src.data import Datasets, Digits
+from src.data.fingerprint import fingerprint_of
 from src.runs import load
 from src.tasks import Task
 from src.tasks.exhibits import Pictures
@@ -125,3 +126,21 @@ def test_a_dataset_is_split_by_class_and_gives_its_sizes():
     assert (data.input_shape, data.num_classes) == ([6], 3)
     held = Points(7)
     assert Datasets(Points(), val=held, test_share=0).splits.val is held
+
+
+def test_a_dataset_keeps_its_fingerprint_and_gives_the_scale_of_its_targets():
+    class Prices(Points):
+        fingerprint = "first edition"
+
+        def __getitem__(self, index):
+            return {"inputs": self.inputs[index], "price": 1000.0 + index % 2, "name": "a shop"}
+
+    data = Datasets(Prices())
+    assert data.target_scale == pytest.approx([1000.5, 0.5], abs=0.05) and data.num_classes is None
+    assert "first edition" in fingerprint_of(data.splits)["the training split"]
+
+
+def test_a_source_may_have_a_fold_of_its_own():
+    data = Digits()
+    data.fold = 0
+    assert len(data.splits.val) == 180

@@ -52,6 +52,7 @@ def test_ranks_share_weights_and_the_norm_but_not_batches_and_evaluate_as_one_pr
         )
         alone |= json.loads(Path("alone.json").read_text())
     assert summary_of()["metrics"] == pytest.approx(alone, rel=1e-5)
+    assert "on 359 test samples" in Path("run/report.html").read_text()
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,10 @@ class Fragile(Classification):
         loss = super().loss(prediction, target)
         return loss * torch.nan if self.recipe.lr > 1 and self.global_step == 2 else loss
 
+    def on_train_end(self):
+        if os.environ.get("STOP_AFTER", "?") in self.trainer.default_root_dir:
+            os.kill(os.getpid(), signal.SIGTERM)
+
     def test_step(self, batch, batch_idx):
         raise AssertionError("a search looked at the test split")
 
@@ -96,16 +100,35 @@ def test_a_trial_behind_the_median_is_pruned(sweep, monkeypatch):
     assert [summary_of(f"sweep/trial_00{number}")["steps"] for number in (0, 1)] == [24, 8]
 
 
-def test_an_interrupted_sweep_ends_like_its_twin(sweep, monkeypatch):
+@pytest.mark.parametrize("moment", ["STOP_IN", "STOP_AFTER"])
+def test_an_interrupted_sweep_ends_like_its_twin(sweep, monkeypatch, moment):
     flags = ["--model", "tests.test_sweep.Fragile", "--trials", 3]
     sweep(*flags, run_dir="twin")
     with monkeypatch.context() as patch:
-        patch.setenv("STOP_IN", "trial_001")
+        patch.setenv(moment, "trial_001")
         assert sweep(*flags).status == 128 + signal.SIGTERM
-    assert sweep(*flags).status == 0
+    assert sweep(*flags, "--trainer.devices", "auto").status == 0
     pd.testing.assert_frame_equal(trials(), trials("twin"))
     sweep(*flags, "--model.label_smoothing", 0.2).assert_bad_input("model.label_smoothing")
     sweep(*flags, "--space", "{model.recipe.lr: [1]}").assert_bad_input("the space")
+
+
+def test_a_trial_that_keeps_killing_its_process_is_given_up(sweep, monkeypatch):
+    def dies(self, name, *_):
+        (self.folder / name).mkdir(exist_ok=True)
+        (self.folder / name / "config.yaml").touch()
+        raise SystemExit(137)
+
+    monkeypatch.setattr("src.commands.sweep.plan.Sweep.run", dies)
+    assert [sweep("--trials", 1).status for _ in range(4)] == [137, 137, 137, 1]
+    assert "kept dying" in trials()["outcome"][0]
+
+
+def test_each_net_of_a_search_gets_its_own_defaults(command):
+    flags = ["--config", config_path("digits"), "--trainer.max_steps", 2, "--trials", 1, "--run_dir", "sweep"]
+    assert command("sweep", *flags, "--space", "{model.net: [src.nets.MLP]}").status == 0
+    best = yaml.safe_load(Path("sweep/best.yaml").read_text())
+    assert best["model"]["init_args"]["net"]["init_args"]["dropout"] == 0.5  # the CNN's is 0.25
 
 
 def test_two_processes_share_a_sweep():

@@ -1,7 +1,7 @@
 import os
 import signal
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,6 @@ from lightning.pytorch.plugins import Precision
 
 from src.callbacks.progress import RunProgress, console
 from src.checks import TrainingFault
-from src.checks.findings import log
 from src.commands import processes
 from src.commands.config import Experiment
 from src.commands.console import show_metrics, show_model, show_setup
@@ -30,7 +29,7 @@ from src.runs.environment import environment
 from src.runs.folder import RunFolder, write_atomically
 from src.runs.metrics_file import MetricsFile
 from src.runs.position import Position
-from src.runs.report import render, save_exhibits
+from src.runs.report import only_warns, render, save_exhibits
 from src.runs.resuming import EarlierAttempt
 from src.runs.signals import Interrupted, StopRequests
 from src.runs.summary import Summary
@@ -103,7 +102,9 @@ def carry_out(args: list[str], trial: Sequence[Callback] | None = None, tests: b
             return 0
         if not listens_early:
             stack.enter_context(stop_requests)
-        return run.carry_out()
+        status = run.carry_out()
+        # A signal that came too late to stop this run must still stop its sweep.
+        return 128 + stop_requests.received if trial is not None and stop_requests.received else status
 
 
 def _claim_folder(fit: Fit, stack: ExitStack) -> RunFolder:
@@ -116,15 +117,6 @@ def _claim_folder(fit: Fit, stack: ExitStack) -> RunFolder:
     os.environ[processes.FOLDER_VARIABLE] = str(folder.path)
     stack.callback(os.environ.pop, processes.FOLDER_VARIABLE)
     return folder
-
-
-@contextmanager
-def _only_warns(what: str) -> Iterator[None]:
-    """Nothing about the report may hide how the run ended."""
-    try:
-        yield
-    except Exception as error:
-        log.warning("%s. %s: %s", what, type(error).__name__, error)
 
 
 class _Run:
@@ -198,10 +190,10 @@ class _Run:
         if not self.trainer.is_global_zero:
             return
         if has_finished:
-            with _only_warns("The report leaves out what the model does"):
+            with only_warns("The report leaves out what the model does"):
                 model = self.fit.model.to(self.trainer.strategy.root_device)
                 save_exhibits(self.folder, model, self.fit.datamodule, self.tests)
-        with _only_warns("The report could not be written"):
+        with only_warns("The report could not be written"):
             write_atomically(self.folder.report, render([self.folder]))
 
     def _show_folder(self) -> None:

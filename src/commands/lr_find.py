@@ -1,7 +1,6 @@
 """The learning-rate range test, and three short runs around what it suggests."""
 
 import copy
-import io
 import math
 import sys
 from pathlib import Path
@@ -20,6 +19,7 @@ from src.commands.evaluation import evaluate
 from src.errors import require
 from src.recipe import Recipe, make_scheduler
 from src.runs.folder import write_output
+from src.runs.report.charts import png_of
 
 _LOWEST, _HIGHEST = 1e-7, 10.0
 _SMOOTHING = 0.8
@@ -164,6 +164,4 @@ def _plot(sweep: _Curve, suggestion: float, trials: dict[float, _Curve]) -> byte
     left.set_ylim(lowest - 0.05 * (start - lowest), start + 0.5 * (start - lowest) + 1e-9)
     left.legend()
     right.legend(title="peak rate")
-    image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=120)
-    return image.getvalue()
+    return png_of(figure)

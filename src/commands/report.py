@@ -3,12 +3,11 @@ from pathlib import Path
 from jsonargparse import ArgumentError, ArgumentParser
 
 from src.callbacks.progress import console
-from src.checks.findings import log
 from src.commands.flags import describe_cause
 from src.errors import InputError
 from src.runs.folder import RunFolder, write_output
 from src.runs.loading import SavedRun
-from src.runs.report import render, save_exhibits
+from src.runs.report import only_warns, render, save_exhibits
 
 
 def main(args: list[str]) -> int:
@@ -40,8 +39,6 @@ def _add_missing_exhibits(folder: RunFolder) -> None:
     """For a run from before there were reports."""
     summary = folder.read_summary()
     if summary.get("status") == "finished" and "environment" not in summary and not folder.exhibits.exists():
-        try:
+        with only_warns("The report leaves out what the model does"):
             saved = SavedRun(folder.path)
             save_exhibits(folder, saved.model(), saved.data(), tests=True)
-        except (InputError, OSError) as error:
-            log.warning("The report leaves out what the model does: %s", error)

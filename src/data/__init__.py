@@ -1,4 +1,8 @@
-"""LightningDataModules: one file a source."""
+"""LightningDataModules: one file a source.
+
+Give a Dataset to datasets.py, or copy digits.py. You need not read what the sources use: loading, workers,
+splitting, fingerprint, folders, image_files, encodings, downloads and tables/.
+"""
 
 from contextlib import suppress
 

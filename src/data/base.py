@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from src.checks.findings import listing
 from src.data.loading import make_loader
-from src.data.splitting import fold_numbers
+from src.data.splitting import fold_numbers, fold_tensors
 from src.errors import InputError, require
 
 
@@ -62,12 +62,12 @@ class DataModule(LightningDataModule):
         super().__init__()
         self.batch_size = batch_size
         self.eval_batch_size = 4 * batch_size if eval_batch_size is None else eval_batch_size
-        self.num_workers, self.fold = num_workers, fold
+        self.num_workers, self._fold = num_workers, fold
         require(batch_size > 0, f"batch_size must be 1 or more, not {batch_size}.")
         require(self.eval_batch_size > 0, f"eval_batch_size must be 1 or more, not {eval_batch_size}.")
         require((num_workers or 0) >= 0, f"num_workers must be 0 or more, not {num_workers}.")
         require(
-            fold is None or 0 <= fold[0] < fold[1] > 1,
+            fold is None or (fold[1] > 1 and 0 <= fold[0] < fold[1]),
             f"fold must be [i, k] with 0 <= i < k and k > 1, not {fold}.",
         )
         # What was learned from the training split, as plain values. It travels in checkpoints.
@@ -105,32 +105,26 @@ class DataModule(LightningDataModule):
 
         A source that learns preprocessing, or whose splits are not tensors, calls this before it does.
         """
-        if self.fold is None:
+        if self._fold is None:
             return train, val
         self._is_folded, pool = True, torch.cat([train, val]).sort().values
         is_held = (
-            fold_numbers(labels[pool], self.fold[1], None if groups is None else groups[pool]) == self.fold[0]
+            fold_numbers(labels[pool], self._fold[1], None if groups is None else groups[pool])
+            == self._fold[0]
         )
         return pool[~is_held], pool[is_held]
-
-    def _fold_tensors(self, splits: Splits) -> None:
-        parts = [part for part in (splits.train, splits.val) if isinstance(part, TensorDataset)]
-        require(
-            len(parts) == 1 + (splits.val is not None)
-            and not set(self.preprocessing) - {"classes", "target_scale"},
-            f"{type(self).__name__} cannot be cut into folds, unless its load_splits calls self.refold.",
-        )
-        pool = TensorDataset(*map(torch.cat, zip(*(part.tensors for part in parts), strict=True)))
-        indices = torch.arange(len(pool))
-        splits.train, splits.val = (
-            TensorDataset(*pool[part]) for part in self.refold(indices, indices[:0], pool.tensors[-1])
-        )
 
     @cached_property
     def splits(self) -> Splits:
         splits = self.load_splits()
-        if self.fold is not None and not self._is_folded:
-            self._fold_tensors(splits)
+        if self._fold is not None and not self._is_folded:
+            has_learned = set(self.preprocessing) - {"classes", "target_scale"}
+            parts = [part for part in (splits.train, splits.val) if part is not None]
+            require(
+                not has_learned and all(isinstance(part, TensorDataset) for part in parts),
+                f"{type(self).__name__} cannot be cut into folds, unless its load_splits calls self.refold.",
+            )
+            splits.train, splits.val = fold_tensors(parts, *self._fold)
         if splits.classes is None and isinstance(splits.train, TensorDataset):
             targets = splits.train.tensors[-1]
             if len(splits.train.tensors) > 1 and targets.dtype == torch.long and targets.ndim == 1:

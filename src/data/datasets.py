@@ -1,12 +1,17 @@
 from collections.abc import Sized
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import Dataset, IterableDataset, Subset
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset, Subset, default_collate
 
+from src.checks.probes.sample import targets_in
 from src.data.base import DataModule, Splits
 from src.data.splitting import split_indices
 from src.errors import require
+
+_SCALE_SAMPLES = 512
 
 
 class Datasets(DataModule):
@@ -34,39 +39,64 @@ class Datasets(DataModule):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self._given = Splits(train, val, test, classes or getattr(train, "classes", None))
-        self.val_share, self.test_share, self.split_seed = val_share, test_share, split_seed
+        labels = getattr(train, "classes", None) if classes is None else classes
+        self._given = Splits(train, val, test, None if labels is None else np.array(list(labels)).tolist())
+        self._shares = [test_share * (test is None), val_share * (val is None)]
+        self._split_seed = split_seed
 
     def load_splits(self) -> Splits:
-        given = self._given
-        if isinstance(given.train, IterableDataset):  # nothing can be held out from a stream
+        given, source = self._given, self._given.train
+        if isinstance(source, IterableDataset):  # nothing can be held out from a stream
             return given
-        require(isinstance(given.train, Sized), f"{type(given.train).__name__} needs a __len__.")
-        require(not self.fold or given.val is None, "Folds are cut from data.train, so leave data.val unset.")
-        labels = _class_indices(given.train)
-        classes = given.classes or (None if labels.is_floating_point() else range(int(labels.max()) + 1))
-        shares = [self.test_share * (given.test is None), self.val_share * (given.val is None)]
-        train, test, val = split_indices(labels, shares, self.split_seed)
-        train, val = self.refold(train, val, labels)
-        val_set, test_set = (
-            Subset(given.train, part.tolist()) if len(part) else own
-            for part, own in ((val, given.val), (test, given.test))
+        require(
+            isinstance(source, Sized) and len(source), f"{type(source).__name__} needs a __len__ above 0."
         )
-        return Splits(Subset(given.train, train.tolist()), val_set, test_set, classes)
+        require(
+            not self._fold or given.val is None, "Folds are cut from data.train, so leave data.val unset."
+        )
+        if given.classes is None or any(self._shares) or self._fold:
+            labels = _class_indices(source)
+            train, test, val = split_indices(labels, self._shares, self._split_seed)
+            train, val = self.refold(train, val, labels)
+            given = Splits(
+                _Part(source, train.tolist()),
+                _Part(source, val.tolist()) if len(val) else given.val,
+                _Part(source, test.tolist()) if len(test) else given.test,
+                given.classes or (None if labels.is_floating_point() else range(int(labels.max()) + 1)),
+            )
+        return given
+
+    @property
+    def target_scale(self) -> list[float] | None:
+        """From a sample of the training targets, if each is one real number."""
+        train: Any = self.splits.train
+        if "target_scale" not in self.preprocessing and isinstance(train, Sized):
+            first = _target_of(train[0])
+            if first.is_floating_point() and first.numel() == 1:
+                chosen = range(0, len(train), 1 + len(train) // _SCALE_SAMPLES)
+                targets = torch.stack([_target_of(train[index]) for index in chosen])
+                self.preprocessing["target_scale"] = [targets.mean().item(), targets.std().item() or 1.0]
+        return self.preprocessing.get("target_scale")
 
 
-def _class_indices(dataset: Any) -> torch.Tensor:
-    """Each sample's, if a sample ends in one whole number. Otherwise zeros, as floats."""
-    require(len(dataset), f"{type(dataset).__name__} has no samples.")
-    last = _last_of(dataset[0])
-    if not (isinstance(last, int) or (getattr(last, "ndim", None) == 0 and isinstance(last.item(), int))):
+class _Part(Subset):
+    @property
+    def fingerprint(self) -> Any:
+        return getattr(self.dataset, "fingerprint", None)
+
+
+def _class_indices(dataset: Any) -> Tensor:
+    """Each sample's, if its target is one whole number. Otherwise zeros, as floats."""
+    first = _target_of(dataset[0])
+    if first.ndim or first.is_floating_point():
         return torch.zeros(len(dataset))
     known = getattr(dataset, "targets", None)  # as in torchvision, and much faster than reading every sample
-    if known is not None and len(known) == len(dataset) and known[0] == last:
+    if known is not None and len(known) == len(dataset) and known[0] == first.item():
         return torch.as_tensor(known).long()
-    return torch.tensor([int(_last_of(dataset[index])) for index in range(len(dataset))])
+    return torch.stack([_target_of(dataset[index]) for index in range(len(dataset))]).long()
 
 
-def _last_of(sample: Any) -> Any:
-    parts = list(sample.values()) if isinstance(sample, dict) else sample
-    return parts[-1] if isinstance(parts, list | tuple) else None
+def _target_of(sample: Any) -> Tensor:
+    """Empty if it has none."""
+    target = targets_in(default_collate([sample]))
+    return torch.zeros(0) if target is None else target[0]

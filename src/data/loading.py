@@ -79,6 +79,19 @@ def make_loader(
     )
 
 
+def batches_at(dataset: Dataset, transform: _Transform, indices: range, batch_size: int) -> Iterator[Any]:
+    """Chosen samples, for evaluation in this process alone."""
+    finish = _Finish(transform, None)
+    if isinstance(dataset, IterableDataset):
+        samples = islice(dataset, indices.start, indices.stop, indices.step)
+        while group := list(islice(samples, batch_size)):
+            yield finish.collated(group)
+    else:
+        batches = _Batches(dataset, indices.stop, finish, seed=0)
+        for start in range(0, len(indices), batch_size):
+            yield batches.__getitems__(indices[start : start + batch_size])
+
+
 def skip_batches(loader: object, count: int) -> bool:
     """Makes the next epoch start after this many batches, if the loader is one that can."""
     if not (isinstance(loader, DataLoader) and isinstance(loader.sampler, _EpochSampler)):

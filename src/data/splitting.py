@@ -1,7 +1,10 @@
 """Splits samples into training and held-out parts."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.utils.data import TensorDataset
 
 from src.errors import require
 
@@ -79,6 +82,13 @@ def fold_numbers(labels: Tensor, folds: int, groups: Tensor | None = None) -> Te
     if not labels.is_floating_point() and labels.ndim == 1:
         order = order[labels[order].argsort(stable=True)]
     return order.argsort() % folds
+
+
+def fold_tensors(parts: list[Any], fold: int, folds: int) -> tuple[TensorDataset, TensorDataset]:
+    """Pools TensorDatasets, and cuts them into the training and validation samples of one fold."""
+    pool = TensorDataset(*map(torch.cat, zip(*(part.tensors for part in parts), strict=True)))
+    is_held = fold_numbers(pool.tensors[-1], folds) == fold
+    return TensorDataset(*pool[~is_held]), TensorDataset(*pool[is_held])
 
 
 def _require_valid(shares: list[float]) -> None:

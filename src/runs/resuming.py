@@ -10,11 +10,11 @@ from src.runs.checkpoints import read_checkpoint
 from src.runs.folder import RunFolder
 
 _LENGTHS = ("trainer.max_epochs", "trainer.max_steps", "trainer.max_time")
-# These leave the weights as they would have been. The data's content is compared apart from its path.
+# These leave the weights as they would have been. The data and the processes are compared apart.
 _HARMLESS = (
     *("data.num_workers", "data.eval_batch_size", "data.path", "guards.*", "checkpoints.every_minutes"),
     *("trainer.log_every_n_steps", "trainer.logger*", "trainer.enable_*", "trainer.profiler*"),
-    *("trainer.num_sanity_val_steps", "trainer.accelerator"),
+    *("trainer.num_sanity_val_steps", "trainer.accelerator", "trainer.devices"),
 )
 
 

@@ -1,11 +1,16 @@
-"""The files of each example. Deleting them breaks nothing else."""
+"""The files of each example. Deleting them breaks nothing else, but keep one that another example lists."""
 
-_IMAGE_FOLDER = "src/data/image_folder.py"
+_DOWNLOADS, _IMAGE_FOLDER = "src/data/downloads.py", "src/data/image_folder.py"
 
 # Each also has tests/examples/test_NAME.py. The digits are not among them, since new tasks start from those.
 EXAMPLES = {
-    "fashion": ["configs/fashion_cnn.yaml", "configs/fashion_mlp.yaml", "src/data/fashion_mnist.py"],
-    "cifar10": ["configs/cifar10_resnet.yaml", "src/data/cifar10.py", "src/nets/resnet.py"],
+    "fashion": [
+        "configs/fashion_cnn.yaml",
+        "configs/fashion_mlp.yaml",
+        "src/data/fashion_mnist.py",
+        _DOWNLOADS,
+    ],
+    "cifar10": ["configs/cifar10_resnet.yaml", "src/data/cifar10.py", "src/nets/resnet.py", _DOWNLOADS],
     "table": [
         *("configs/table.yaml", "configs/table_regression.yaml", "src/data/table.py", "src/data/tables"),
         *("src/nets/table_net.py", "src/tasks/tables.py"),

@@ -1,5 +1,6 @@
 """The flags of `sweep`, and the runs that it makes."""
 
+import argparse
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -121,12 +122,15 @@ class Sweep(Experiment):
 
     def flags_with(self, settings: Mapping[str, Any]) -> list[str]:
         """Those of `fit`, for this config with some keys changed."""
-        config = {key: value for key, value in self.as_dict().items() if key not in OWN_FLAGS}
+        # Not the resolved config, in which one net's defaults and preprocessing are already filled in.
+        own = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        for flag in OWN_FLAGS:
+            own.add_argument(f"--{flag}")
         changed = (
             f"--{key}={value if isinstance(value, str) else json.dumps(value)}"
             for key, value in settings.items()
         )
-        return ["--config", json.dumps(config), *changed]
+        return [*own.parse_known_args(self._args)[1], *changed]
 
     def run(self, name: str, settings: Mapping[str, Any], callbacks: Sequence[Callback] = ()) -> Outcome:
         """A quiet `fit` in a folder of that name, or the rest of one. Only repeats see the test split."""

@@ -1,6 +1,5 @@
 """What a search ends with: a ranked table, a plot and the best config."""
 
-import io
 import math
 import sys
 from pathlib import Path
@@ -18,6 +17,7 @@ from src.callbacks.progress import console
 from src.commands.console import new_table
 from src.commands.sweep.space import values_of
 from src.runs.folder import RunFolder, write_output
+from src.runs.report.charts import png_of
 from src.tasks.prediction import to_csv
 
 _MARKS = {
@@ -97,9 +97,7 @@ def _plot(trials: list[FrozenTrial], monitor: str) -> bytes:
             axes = figure.add_subplot(rows, columns, index + 1, xlabel=key or "trial", ylabel=monitor)
             _draw(axes, trials, key)
         figure.axes[0].legend()
-        image = io.BytesIO()
-        figure.savefig(image, format="png", dpi=120)
-    return image.getvalue()
+        return png_of(figure)
 
 
 def _draw(axes: Axes, trials: list[FrozenTrial], key: str | None) -> None:

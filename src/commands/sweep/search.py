@@ -17,19 +17,22 @@ from sqlalchemy.exc import DatabaseError
 from src.callbacks.guard import plan_of
 from src.callbacks.lean import LeanCallback
 from src.callbacks.progress import console
-from src.checks.findings import listing
+from src.checks.findings import listing, log
 from src.commands.config import Experiment
 from src.commands.sweep import ranking
-from src.commands.sweep.plan import OWN_FLAGS, Sweep
+from src.commands.sweep.plan import OWN_FLAGS, Outcome, Sweep
 from src.commands.sweep.space import Space, first_point, read_space, values_of
 from src.data import DataModule
 from src.data.fingerprint import fingerprint_of
 from src.errors import InputError, require
 from src.runs.checkpoints import mode_of, validation_loss_in
+from src.runs.folder import RunFolder
 from src.runs.resuming import is_harmless
 
 _RANDOM_TRIALS = 5  # before TPE and the pruner have anything to go on
 _RATE_SPAN = 30  # each way from the config's own rate
+_MOST_DEATHS = 3
+_MOVES_SPLITS = [f"data.{name}" for name in ("split_seed", "val_share", "test_share", "fold", "drop", "path")]
 _GRACE = 0.3  # of a run: a high rate looks bad until the schedule has lowered it
 
 
@@ -39,6 +42,8 @@ def search(sweep: Sweep) -> int:
     space = _rate_space(sweep) if sweep.config.space is None else read_space(sweep.config.space)
     for key in space:
         require(not key.startswith("checkpoints"), f"Trials that differ in {key} could not be compared.")
+        if key in _MOVES_SPLITS:
+            log.warning("Trials that differ in %s may validate on other samples, or on test samples.", key)
     _Parsed(sweep.flags_with(first_point(space)))
     study = _Study(sweep, space)
     while True:
@@ -95,7 +100,7 @@ class _Study:
         now: dict[str, Any] = {
             key: value
             for key, value in self.sweep.changes().items()
-            if key not in (*OWN_FLAGS, "trainer.devices") and not is_harmless(key)
+            if key not in OWN_FLAGS and not is_harmless(key)
         }
         now["the space"] = {key: distribution_to_json(each) for key, each in self.space.items()}
         now["the data"] = fingerprint_of(data.splits) if isinstance(data, DataModule) else None
@@ -146,9 +151,22 @@ class _Study:
         lock.acquire(timeout=0)
         return lock
 
+    def _keeps_dying(self, trial: Trial) -> bool:
+        """A killed process writes no summary. Such a trial would end every process that takes it up."""
+        folder = RunFolder(self.sweep.folder / ranking.folder_name(trial.number))
+        if not folder.config.exists() or folder.summary.exists():
+            return False
+        validations = len(self.optuna.trials[trial.number].intermediate_values)
+        deaths = [*trial.user_attrs.get("died_after", []), validations]
+        trial.set_user_attr("died_after", deaths)
+        return deaths.count(validations) >= _MOST_DEATHS
+
     def carry_out(self, trial: Trial) -> None:
         settings, pruning = values_of(trial.params), _Pruning(trial, self.monitor)
-        outcome = self.sweep.run(ranking.folder_name(trial.number), settings, [pruning])
+        if self._keeps_dying(trial):
+            outcome = Outcome(failure="failed: its process kept dying, perhaps for want of memory", status=1)
+        else:
+            outcome = self.sweep.run(ranking.folder_name(trial.number), settings, [pruning])
         name = self.monitor or validation_loss_in(outcome.metrics)
         score = outcome.metrics.get(name or "")
         is_pruned = score is not None and trial.user_attrs.get("is_pruned", False)

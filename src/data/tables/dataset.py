@@ -199,7 +199,7 @@ def _split(table: "Table", values: Values, rows: np.ndarray, labels: Tensor) -> 
         train, test, val = split(labels, shares, table.split_seed)
         train, val = table.refold(train, val, labels, groups)
         return [train, test, val]
-    require(table.fold is None, "Folds would train on later rows than they validate on. Use --seeds.")
+    require(table._fold is None, "Folds would train on later rows than they validate on. Use --seeds.")
     name = values.cells.find(table.time, "")
     is_number = values.has_value(name).any() and values.number_share(name) > 0.5
     times = columns.parse(values, name, "number" if is_number else "date")[rows]

@@ -46,6 +46,12 @@ def data_url(content: bytes, kind: str = "png") -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
+def png_of(figure: Figure) -> bytes:
+    content = io.BytesIO()
+    figure.savefig(content, format="png", dpi=120)
+    return content.getvalue()
+
+
 def curves(lines: Sequence[Line], limit: float | None = None, may_be_log: bool = True) -> str:
     """Values by step, on a logarithmic axis if they span much. `limit` is the clipping threshold."""
     with _drawing() as (axes, finished):

@@ -1,7 +1,9 @@
 """Asks a task for its exhibits, and keeps them in the run folder, so that a report needs no data."""
 
 import json
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,19 +11,31 @@ from lightning import LightningDataModule, LightningModule
 from PIL import Image
 from torch import Tensor
 from torch.nn.functional import interpolate
+from torch.utils.data import Dataset
 
-from src.checks.tensors import tensors_in
+from src.checks.findings import log
+from src.checks.probes.sample import inputs_in
+from src.checks.tensors import length_of
 from src.data import DataModule
-from src.data.loading import make_loader
+from src.data.loading import batches_at
 from src.runs.folder import RunFolder, write_atomically
 from src.runs.report import charts
 from src.tasks import Task, samples
 from src.tasks.exhibits import Evaluated, Exhibit, Pictures, Scatter, Table
 
 _MOST_SAMPLES = 10_000
-_MOST_BYTES = 2**26
+_MOST_BYTES = 2**29
 _MOST_PICTURES = 64
 _LARGEST_SIDE = 256
+
+
+@contextmanager
+def only_warns(what: str) -> Iterator[None]:
+    """Nothing about the report may hide how the run ended."""
+    try:
+        yield
+    except Exception as error:
+        log.warning("%s. %s: %s", what, type(error).__name__, error)
 
 
 def save_exhibits(folder: RunFolder, task: LightningModule, data: LightningDataModule, tests: bool) -> None:
@@ -31,33 +45,35 @@ def save_exhibits(folder: RunFolder, task: LightningModule, data: LightningDataM
     split = "test" if tests and data.splits.test is not None else "val"
     if (dataset := getattr(data.splits, split)) is None:
         return
-    loader = make_loader(dataset, data.transform, data.batch_size, num_workers=0)
     with torch.inference_mode():
-        inputs, predictions, targets = _evaluate(task.eval(), loader)
-        names = data.sample_names.get(split) or [f"sample {index}" for index in range(len(inputs))]
-        seen = Evaluated(inputs, predictions, targets, names[: len(inputs)], data.preprocessing)
+        indices, (inputs, predictions, targets) = _evaluate(task.eval(), dataset, data)
+        names = data.sample_names.get(split)
+        named = [names[index] if names else f"sample {index}" for index in indices]
+        seen = Evaluated(inputs, predictions, targets, named, data.preprocessing)
         exhibits = [_as_plain(exhibit) for exhibit in task.exhibits(seen)]
     source = f"{len(inputs):,} {'test' if split == 'test' else 'validation'} samples"
     write_atomically(folder.exhibits, json.dumps({"source": source, "exhibits": exhibits}).encode())
 
 
-def _evaluate(task: Task, loader: Iterable[Any]) -> Sequence[Tensor]:
-    """The first samples, as far as they are of one shape."""
-    kept: list[Tensor] = []
-    count = 0
-    for batch in loader:
+def _evaluate(task: Task, dataset: Dataset, data: DataModule) -> tuple[Sequence[int], list[Tensor]]:
+    """As many samples as there is room for, from all along the split, which may be sorted by class."""
+
+    def parts_of(batch: Any) -> list[Tensor]:
         batch = task.transfer_batch_to_device(batch, task.device, 0)
-        parts = [next(tensors_in(batch))[1], *task.prediction_and_target(batch)]
-        if not kept:  # in one piece each, since many small ones would scatter the memory
-            room = min(_MOST_SAMPLES, max(1, _MOST_BYTES // sum(part[0].nbytes for part in parts)))
-            kept = [torch.empty(room, *part.shape[1:], dtype=part.dtype) for part in parts]
-        if count == room or [part.shape[1:] for part in parts] != [store.shape[1:] for store in kept]:
-            break
-        size = min(len(parts[0]), room - count)
+        return [inputs_in(batch), *task.prediction_and_target(batch)]
+
+    first = parts_of(next(batches_at(dataset, data.transform, range(1), 1)))
+    room = min(_MOST_SAMPLES, max(1, _MOST_BYTES // sum(part.nbytes for part in first)))
+    size = length_of(dataset) or room
+    indices = range(0, size, math.ceil(size / room))
+    # In one piece each, since many small ones would scatter the memory.
+    kept, count = [torch.empty(len(indices), *part.shape[1:], dtype=part.dtype) for part in first], 0
+    for batch in batches_at(dataset, data.transform, indices, data.batch_size):
+        parts = parts_of(batch)
         for store, part in zip(kept, parts, strict=True):
-            store[count : count + size] = part[:size]
-        count += size
-    return [store[:count] for store in kept]
+            store[count : count + len(parts[0])] = part
+        count += len(parts[0])
+    return indices[:count], [store[:count] for store in kept]
 
 
 def _as_plain(exhibit: Exhibit) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from itertools import cycle
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import jinja2
 
@@ -14,7 +14,6 @@ from src.runs.report import charts
 from src.runs.report.charts import Line
 from src.runs.report.record import RunRecord
 
-_SEVERITIES: list[Severity] = ["error", "warning", "note"]
 _TITLES = {"loss": "Loss", "lr": "Learning rate", "norm": "Gradient norm", "speed": "Samples a second"}
 _TITLES |= {"wait": "Share of the time spent waiting for data"}
 _STYLES = ("-", "--", ":", "-.")
@@ -39,7 +38,7 @@ def render(folders: Sequence[RunFolder]) -> bytes:
     page = templates.get_template("report.html.jinja").render(
         runs=runs,
         colours=[colour for colour, _ in zip(cycle(charts.COLOURS), runs, strict=False)],
-        findings=sorted(findings, key=lambda pair: _SEVERITIES.index(pair[1]["severity"])),
+        findings=sorted(findings, key=lambda pair: get_args(Severity).index(pair[1]["severity"])),
         metrics=list(dict.fromkeys(name for run in runs for name in run.summary.get("metrics", {}))),
         curves=dict(_curves(runs)),
         layer_map=charts.layer_map(layers) if layers else None,
