@@ -68,6 +68,38 @@ def throughput(args):
     print_table(["Samples a second", "Stock", "Ceiling", "surefit", "Times stock", "Of the ceiling"], rows)
 
 
+def breakdown(args):
+    """The MLP, with one more layer of the template in each process."""
+    length = ["--trainer.max_epochs", 4]
+    flags = ["--config", "configs/fashion_mlp.yaml", "--data.path", args.fashion, *length]
+    repeats = []
+    for _ in range(args.repeats):
+        with tempfile.TemporaryDirectory() as folder:
+            ours = ["-m", "src.train", "fit", *flags, "--trainer.callbacks+=benchmarks.marks.TakeTurns"]
+            commands = {
+                "The plain loop": [
+                    "-m",
+                    "benchmarks.ceiling",
+                    json.dumps(["fashion_mlp", args.fashion, length]),
+                ],
+                "A bare Trainer": ["-m", "benchmarks.bare", *flags],
+                "With logs and checkpoints": [
+                    *ours,
+                    "--guards.enabled",
+                    False,
+                    "--run_dir",
+                    f"{folder}/bare",
+                ],
+                "With the guards too": [*ours, "--run_dir", f"{folder}/guarded"],
+            }
+            repeats.append(turns.seconds_of(*commands.values()))
+    plain = [seconds[0] for seconds in repeats]
+    rows = [
+        [name, spread(ratios(plain, each), ".0%")] for name, *each in zip(commands, *repeats, strict=True)
+    ]
+    print_table(["fashion_mlp", "Of the ceiling"], rows)
+
+
 def accuracy(args):
     """Stock is tested after every epoch, and gets three times surefit's time and the rest of that epoch."""
     ours, curves = [], []
@@ -148,7 +180,9 @@ def start(args):
 
 
 def main():
-    parts = {part.__name__: part for part in (throughput, guards, start, memory, shakespeare, accuracy)}
+    parts = {
+        part.__name__: part for part in (throughput, breakdown, guards, start, memory, shakespeare, accuracy)
+    }
     parser = parser_for(__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--text", help="the file of Tiny Shakespeare")
