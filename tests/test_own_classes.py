@@ -144,3 +144,43 @@ def test_a_source_may_have_a_fold_of_its_own():
     data = Digits()
     data.fold = 0
     assert len(data.splits.val) == 180
+
+
+class Numbered(Tagged):
+    def __getitem__(self, index):
+        return super().__getitem__(index) | {"id": index}
+
+
+class PerTag(MultiLabel):
+    def metrics(self):
+        return {"f1": MultilabelF1Score(4, average=None)}
+
+
+class NeedsClasses(nn.Linear):
+    def __init__(self, num_classes: int):
+        super().__init__(6, num_classes + 1)
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "message"),
+    [
+        (own("MultiLabel", net=own("NeedsClasses")), "Tagged", "--data.classes"),
+        (own("MultiLabel", net=MLP), "Numbered", "If it is an id"),
+        (
+            {"class_path": "src.tasks.Regression", "init_args": {"net": MLP}},
+            "Tagged",
+            "prediction_and_target",
+        ),
+        (own("PerTag", net=MLP), "Tagged", "'f1' in metrics()"),
+    ],
+)
+def test_first_try_mistakes_are_named(command, model, data, message):
+    config = {"model": model, "data": dataset(data), "trainer": {"max_epochs": 1}}
+    command("fit", "--config", json.dumps(config), *ON_CPU).assert_bad_input(message)
+
+
+def test_the_run_says_what_it_took_from_a_dict_and_which_flag_it_ignored(command, caplog):
+    config = {"model": own("MultiLabel", net=MLP), "data": dataset("Tagged"), "trainer": {"max_steps": 1}}
+    outcome = command("fit", "--config", json.dumps(config), "--model.net.input_shape", "[9]", *ON_CPU)
+    assert "'features' as the input and 'tags' as the target" in outcome.out
+    assert "input_shape comes from the data" in caplog.text

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from lightning import Callback, LightningDataModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from src.callbacks import default_callbacks
+from src.checks.findings import log
 from src.commands.flags import describe_error, show_flags
 from src.commands.trainer import make_trainer
 from src.commands.transfer import EarlierRun, fill_unset, settings_of_net
@@ -95,6 +97,9 @@ class Experiment(LightningCLI):
     def instantiate_classes(self) -> None:
         self.before_building()
         self.guards()  # a misspelt code should not wait for the data to load
+        for size in SIZES:
+            if any(re.match(rf"--model\.[\w.]*\b{size}\b", flag) for flag in self._args):
+                log.warning("%s comes from the data, so its flag has no effect.", size)
         earlier = EarlierRun(self.config.init_from) if self.config.init_from else None
         if earlier is not None:
             change = {"model": {"init_args": {"net": earlier.net_spec()}}}
@@ -162,10 +167,12 @@ def _as_input_error() -> Iterator[None]:
             cause = cause.__cause__
         if cause is not None:
             raise InputError(str(cause)) from error
-        if size := next((size for size in SIZES if f'key "{size}"' in str(error)), None):
+        refused = (size for size in SIZES if f'key "{size}"' in str(error))
+        missing = (size for size in ("num_classes", "input_shape") if f"{size}=None" in str(error))
+        if size := next(chain(refused, missing if "'NoneType'" in str(error) else ()), None):
             raise InputError(
                 f"The model needs {size}, which the data does not give. A source of classes passes "
-                "classes=[…] to Splits."
+                "classes=[…] to Splits, and src.data.Datasets takes --data.classes [a,b,c]."
             ) from error
         raise
 

@@ -244,6 +244,8 @@ class _Run:
         if isinstance(error, Interrupted | TrainingFault):  # all processes raise these together
             trainer.strategy.barrier()
         self._report(has_finished=False)
+        with suppress(Exception):  # Lightning ends only the workers of the loop that was running
+            trainer.fit_loop.teardown()
         if number:
             saved = "and saved" if isinstance(error, Interrupted) else "without saving"
             console.print(f"Interrupted after {trainer.global_step:,} updates, {saved}.")
@@ -251,7 +253,7 @@ class _Run:
             return 128 + number
         if not isinstance(error, InputError):
             self._show_folder()
-        if not isinstance(error, InputError | TrainingFault):
+        if trainer.global_step and not isinstance(error, InputError | TrainingFault):
             error.add_note(
                 f"The same command with --run_dir {self.folder.path} goes on from the last checkpoint."
             )

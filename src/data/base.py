@@ -170,7 +170,13 @@ class DataModule(LightningDataModule):
         """Those of a batch of one sample. Of a dict, its tensors in order."""
         batch = next(iter(make_loader(self.splits.train, self.transform, batch_size=1, num_workers=0)))
         if isinstance(batch, Mapping):
-            return [value for value in batch.values() if isinstance(value, Tensor)] or [None]
+            names = [name for name, value in batch.items() if isinstance(value, Tensor)]
+            if len(names) > 1:
+                self.notes.append(
+                    f"Sizes and checks take {names[0]!r} as the input and {names[-1]!r} as the target: the "
+                    "first and the last tensor of a sample."
+                )
+            return [batch[name] for name in names] or [None]
         return batch if isinstance(batch, Sequence) else [batch]
 
     def setup(self, stage: str) -> None:

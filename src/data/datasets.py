@@ -56,6 +56,11 @@ class Datasets(DataModule):
         )
         if given.classes is None or any(self._shares) or self._fold:
             labels = _class_indices(source)
+            require(
+                len(labels.unique()) < len(labels) or not any(self._shares),
+                f"A sample's last number counts as its class, and in {type(source).__name__} it is never "
+                "the same twice. If it is an id, put the target after it, or make it a text.",
+            )
             train, test, val = split_indices(labels, self._shares, self._split_seed)
             train, val = self.refold(train, val, labels)
             given = Splits(

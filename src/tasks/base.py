@@ -47,6 +47,10 @@ class Task(LeanModule):
 
     def prediction_and_target(self, batch: Any) -> tuple[Tensor, Tensor]:
         """What `loss` and the metrics compare. Override it when a batch is not (inputs, targets)."""
+        if isinstance(batch, dict):
+            raise InputError(
+                f"Batches are dicts, so {type(self).__name__} must define prediction_and_target."
+            )
         inputs, target = batch
         prediction = self(inputs)
         is_one_number = target.ndim == 1 and prediction.shape[1:] == (1,)
@@ -152,7 +156,10 @@ class Task(LeanModule):
         scores, self._scores = self._scores, {}
         if self.trainer.strategy.reduce_boolean_decision(bool(scores), all=False):
             for name, metric in (scores or self._new_scores()).items():  # a process can have had no samples
-                self.log(f"{split}/{name}", metric.compute(), sync_dist=True)
+                value = metric.compute()
+                is_one_number = not isinstance(value, dict) and torch.as_tensor(value).numel() == 1
+                require(is_one_number, f"{name!r} in metrics() must give one number. Set its `average`.")
+                self.log(f"{split}/{name}", value, sync_dist=True)
 
     def _new_scores(self) -> dict[str, Metric]:
         return {
