@@ -21,10 +21,9 @@ from .non_finite import CODES, NonFinite
 
 def can_latch(optimizers: list[Optimizer], report: Report) -> bool:
     """Only a fused optimiser can be told on the device to leave an update out. The run must then stop."""
-    are_fused = {getattr(optimizer, "_step_supports_amp_scaling", False) for optimizer in optimizers} == {
-        True
-    }
-    return are_fused and report.unshared is None and all(report.wants(c) and report.stops(c) for c in CODES)
+    are_fused = all(getattr(optimizer, "_step_supports_amp_scaling", False) for optimizer in optimizers)
+    would_stop = all(report.wants(code) and report.stops(code) for code in CODES)
+    return bool(optimizers) and are_fused and would_stop and report.unshared is None
 
 
 class LatchedNonFinite(NonFinite):

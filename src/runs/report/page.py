@@ -1,6 +1,7 @@
 """Decides what the report shows, for one run or for several side by side."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from itertools import cycle
 from pathlib import Path
@@ -67,11 +68,7 @@ def _chart_of(name: str) -> str | None:
         return "speed" if rest == "samples_per_second" else "wait"
     if "loss" in name.lower():
         return "loss"
-    return (
-        name[len(split) + 1 :]
-        if (split := name.replace("_", "/").split("/")[0]) in ("train", "val")
-        else name
-    )
+    return re.sub(r"^(train|val)[/_]", "", name)
 
 
 def _curves(runs: list[RunRecord]) -> Iterator[tuple[str, str]]:
