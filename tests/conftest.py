@@ -35,6 +35,13 @@ def isolated(tmp_path, monkeypatch):
     os.environ.update(before)
 
 
+@pytest.fixture(autouse=True)
+def blank_charts(monkeypatch):
+    """Drawing them takes longer than a short run. A test file that looks at them overrides this."""
+    for chart in ("curves", "layer_map"):
+        monkeypatch.setattr(f"src.runs.report.charts.{chart}", lambda *args, **kwargs: "data:,")
+
+
 @dataclass
 class Outcome:
     status: int

@@ -29,7 +29,9 @@ def commands_of(page):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if p != OWN_TASK and commands_of(p)], ids=lambda p: p.stem)
-def test_the_commands_of_a_page_run(command, page):
+def test_the_commands_of_a_page_run(command, page, monkeypatch):
+    Path("checkout").mkdir()  # a page may write beside it
+    monkeypatch.chdir("checkout")
     for folder in ("src", "configs"):
         shutil.copytree(ROOT / folder, folder)
     orchard().rename(columns={"ripe": "churned"}).to_csv("sales.csv", index=False)

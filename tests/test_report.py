@@ -32,6 +32,11 @@ class Page:
         return [text.strip() for text in self.tab.locator(selector).all_inner_texts()]
 
 
+@pytest.fixture
+def blank_charts():
+    """Here they are drawn."""
+
+
 @pytest.fixture(scope="module")
 def opened():
     program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
