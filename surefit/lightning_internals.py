@@ -51,11 +51,25 @@ def end_workers(trainer: Any) -> None:
 def leave_signals_alone(trainer: Any) -> None:
     """Lightning's own handler exits with status 0, saves nothing, and can hang several processes."""
     vars(trainer._signal_connector)["register_signal_handlers"] = lambda: None
+    vars(trainer.fit_loop.epoch_loop)["_broadcast_sigterm_tensor"] = lambda: None  # it waits in every step
 
 
 @private("Setting up a DDPStrategy of your own")
 def set_ddp_defaults(strategy: Any, defaults: dict[str, Any]) -> None:
     strategy._ddp_kwargs = defaults | strategy._ddp_kwargs
+
+
+@private("Searching for unused parameters where there are some")
+def search_for_unused_parameters(strategy: Any, loss: Any) -> None:
+    """Wraps the model again, between a forward and its backward pass."""
+    from lightning.pytorch.overrides.distributed import prepare_for_backward
+
+    old = strategy.model
+    old._remove_autograd_hooks()
+    strategy._ddp_kwargs["find_unused_parameters"], strategy.model = True, old.module
+    strategy.configure_ddp()
+    if old.require_backward_grad_sync:
+        prepare_for_backward(strategy.model, loss)
 
 
 def start_method_of(strategy: Any) -> str:

@@ -14,10 +14,10 @@ from surefit.callbacks.steps import loss_in, plan_of, repeater
 from surefit.checks import Finding, Rule, TrainingFault
 from surefit.checks.calls import tap
 from surefit.checks.codes import Severity
-from surefit.checks.distributed import is_shared, share_findings
+from surefit.checks.distributed import Vote, is_shared, share_findings
 from surefit.checks.findings import Report
 from surefit.checks.listener import Listener
-from surefit.checks.observer import Observer
+from surefit.checks.observer import Observer, is_routinely_inspected
 from surefit.checks.randomness import TorchRandomState
 from surefit.checks.reads import Read
 from surefit.checks.replay import Pass
@@ -72,6 +72,7 @@ class Watcher(Callback):
         self._reports: list[Report] = []
         self._losses: list[Tensor] = []  # of this evaluation
         self._follows_all_passes = False
+        self._any_news: Vote | None = None  # whether a process had findings after the last batch
 
     def _observe(self, run: Observer, trainer: Trainer) -> None:
         guards = [each for each in trainer.callbacks if isinstance(each, Guard)]  # type: ignore[attr-defined]
@@ -124,7 +125,21 @@ class Watcher(Callback):
         self.run.end_batch(is_logged)
         # Evaluations that the Trainer does not know of come after an epoch, or at round numbers.
         tap.follow(self.run, is_logged or self._follows_all_passes)
-        share_findings(self._reports)
+        if trainer.world_size > 1:
+            self._share(is_logged or self.run.must_share or is_routinely_inspected(self.run.reported_step))
+
+    def _share(self, at_once: bool) -> None:
+        """Otherwise the others hear of a finding one batch later, and nobody waits."""
+        vote, self._any_news, self.run.must_share = self._any_news, None, False
+        if at_once or (vote and vote.result()):
+            self.run.flush()
+            share_findings(self._reports)
+        else:
+            self._any_news = Vote(any(report.unshared for report in self._reports))
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Any) -> None:
+        if self.listener is not None:
+            share_findings(self._reports)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.run.finish()

@@ -1,7 +1,8 @@
 """Agreement between the processes of a run. Every process must make each call; alone, they cost nothing."""
 
+from functools import cache
 from itertools import chain
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,13 +18,33 @@ def is_shared() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
+def _hosts() -> Any:
+    """A group that talks from host to host, and so never waits for a device."""
+    return None if dist.get_backend() == "gloo" else _gloo_beside(dist.group.WORLD)
+
+
+@cache
+def _gloo_beside(world: Any) -> Any:
+    return dist.new_group(backend="gloo")
+
+
+class Vote:
+    """The highest of the processes' values. It is cast now and counted later, so that nobody waits."""
+
+    def __init__(self, value: int) -> None:
+        self._value, self._work = torch.tensor(int(value)), None
+        if is_shared():
+            self._work = dist.all_reduce(self._value, dist.ReduceOp.MAX, _hosts(), async_op=True)
+
+    def result(self) -> int:
+        if self._work is not None:
+            self._work.wait()
+        return int(self._value)
+
+
 def highest(value: int) -> int:
     """Over all processes. For a flag: whether any has set it."""
-    if not is_shared():
-        return value
-    tensor = torch.tensor(int(value), device="cuda" if dist.get_backend() == "nccl" else "cpu")
-    dist.all_reduce(tensor, dist.ReduceOp.MAX)
-    return int(tensor)
+    return Vote(value).result() if is_shared() else value
 
 
 def gather(value: _Value) -> list[_Value]:
@@ -31,7 +52,7 @@ def gather(value: _Value) -> list[_Value]:
     if not is_shared():
         return [value]
     values = [value] * dist.get_world_size()
-    dist.all_gather_object(values, value)
+    dist.all_gather_object(values, value, _hosts())
     return values
 
 

@@ -54,6 +54,7 @@ class Observer:
         losses: Those of the update in progress.
         loss_factor: If set, the loss of each backward pass is added to `losses`, times this.
         detail_interval: Measure each parameter's gradient at every so many updates, besides inspections.
+        must_share: Every process knows that one has a finding which cannot wait.
         reads_late: Leave losses and norms on the device until `flush`.
     """
 
@@ -74,7 +75,7 @@ class Observer:
         self.detail_interval: int | None = None
         self.is_inspecting = True
         self.losses: list[Any] = []  # tensors, if they are read late
-        self.reads_late = False
+        self.reads_late = self.must_share = False
         self.loss_factor: Callable[[], float] | None = None
         self.unread: list[Record] = []
         self.reported: set[str] = set()

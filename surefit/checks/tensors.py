@@ -73,6 +73,13 @@ def dense_values(tensor: Tensor) -> Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
+def on_device(number: Tensor | float, device: torch.device) -> Tensor:
+    """In fp32. `torch.tensor` would copy it from the host, which waits for the device."""
+    if isinstance(number, Tensor) and number.device.type != "cpu":
+        return number.detach().float()
+    return torch.full((), float(number), dtype=torch.float32, device=device)
+
+
 def spread_of(tensor: Tensor, count: int = 1024) -> Tensor:
     """A copy of about this many values, from all over the tensor and always from the same places."""
     values = dense_values(tensor.detach()).reshape(-1)

@@ -158,6 +158,16 @@ def mask_step(optimizer: Optimizer, is_bad: Tensor | None) -> None:
         vars(optimizer)["found_inf"] = is_bad.float()
 
 
+@private("Exact resuming on more than two processes")
+def settle_buckets(ddp: Any) -> None:
+    """DDP regroups its gradients once, in the order of its first backward pass. This is that pass."""
+    ddp.reducer.prepare_for_forward()
+    ddp.reducer.prepare_for_backward([])
+    torch.stack([p.sum().real.float() for p in ddp.parameters() if p.requires_grad]).sum().backward()
+    ddp.reducer._rebuild_buckets()
+    ddp.zero_grad()
+
+
 def chained_schedulers(scheduler: Any) -> list[Any]:
     return getattr(scheduler, "_schedulers", [])
 

@@ -10,7 +10,6 @@ from lightning import Callback
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from surefit.checks import TrainingFault
-from surefit.commands import processes
 from surefit.commands.console import show_metrics, show_model, show_setup
 from surefit.commands.evaluation import evaluate, split_sizes
 from surefit.commands.refusals import check_options
@@ -28,6 +27,7 @@ from surefit.runs.environment import environment
 from surefit.runs.folder import RunFolder, write_atomically
 from surefit.runs.metrics_file import MetricsFile
 from surefit.runs.position import Position
+from surefit.runs.replicas import Replicas
 from surefit.runs.report import only_warns, render, save_exhibits
 from surefit.runs.resuming import EarlierAttempt
 from surefit.runs.signals import Interrupted, StopRequests
@@ -55,7 +55,7 @@ class Attempt:
         earlier_precision = (
             self.earlier.record["config"]["trainer"]["precision"] if self.earlier.exists else None
         )
-        built_in = [processes.SharedBuffers(), Position(), self.summary, self.checkpoints]
+        built_in = [Replicas(), Position(), self.summary, self.checkpoints]
         self.trainer = fit.build_trainer(
             callbacks=[*fit.callbacks(folder), *extra, *built_in],
             logger=[self.metrics_file, board, *self.trackers],

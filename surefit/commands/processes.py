@@ -16,7 +16,6 @@ from lightning.pytorch.strategies import (
     StrategyRegistry,
 )
 
-from surefit.callbacks.base import Callback
 from surefit.errors import InputError, require
 from surefit.lightning_internals import set_ddp_defaults, start_method_of
 
@@ -46,12 +45,14 @@ def strategy_for(options: dict[str, Any], model: LightningModule | None) -> Any:
     if processes == 1 and strategy == "auto":
         return strategy
     os.environ.setdefault(_PARENT_VARIABLE, str(os.getpid()))
-    # Beyond two processes the order of a sum depends on DDP's buckets, which this setting also holds still.
     varies = model is not None and (
-        not model.automatic_optimization or getattr(model, "has_unused_parameters", False)
+        not model.automatic_optimization
+        or getattr(model, "has_unused_parameters", False)
+        # `settle_buckets` makes dense gradients. The search holds the buckets still too.
+        or (processes > 2 and any(getattr(each, "sparse", False) for each in model.modules()))
     )
     ddp = DDPStrategy(**arguments) if isinstance(strategy, str) else strategy
-    set_ddp_defaults(ddp, {"broadcast_buffers": False, "find_unused_parameters": varies or processes > 2})
+    set_ddp_defaults(ddp, {"broadcast_buffers": False, "find_unused_parameters": varies})
     return ddp
 
 
@@ -128,11 +129,3 @@ def _exchange(message: str, nodes: int) -> list[str]:
     if own == 0:  # it holds the store
         store.wait([f"{prefix}/heard/{each}" for each in range(size)])
     return messages
-
-
-class SharedBuffers(Callback):
-    """Every process validates with the first one's BatchNorm statistics, which are those that are saved."""
-
-    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for buffer in pl_module.buffers() if trainer.world_size > 1 else ():
-            dist.broadcast(buffer, src=0)

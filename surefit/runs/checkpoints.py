@@ -16,7 +16,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 
 from surefit.callbacks.base import Callback
 from surefit.checks import Finding, TrainingFault
-from surefit.checks.distributed import gather, highest
+from surefit.checks.distributed import Vote, gather, highest
 from surefit.checks.findings import log
 from surefit.checks.tensors import is_finite
 from surefit.errors import InputError, require, suggest
@@ -64,6 +64,7 @@ class Checkpoints(Callback, Checkpoint):
         self._due_at = math.inf
         self._saving: Path | None = None
         self._step = 0
+        self._vote: Vote | None = None
         self.best_metrics: dict[str, float] = {}
         self.best_step: int | None = None
         self._best_score: float | None = None
@@ -74,6 +75,15 @@ class Checkpoints(Callback, Checkpoint):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._base = base_weights.BaseWeights(pl_module)
+        if trainer.world_size > 1:
+            vars(self)["on_before_backward"] = self._cast_vote
+
+    def _request(self) -> int:
+        """The number of a signal, or 1 if a save is due."""
+        return self.stop_requests.received or monotonic() >= self._due_at
+
+    def _cast_vote(self, *_: Any) -> None:
+        self._vote = Vote(self._request())
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._step = trainer.global_step
@@ -90,7 +100,8 @@ class Checkpoints(Callback, Checkpoint):
         if trainer.global_step == self._step and batch_idx:  # gradients are being accumulated
             return
         self._step = trainer.global_step
-        request = highest(self.stop_requests.received or monotonic() >= self._due_at)
+        vote, self._vote = self._vote, None
+        request = vote.result() if vote else highest(self._request())
         if request:
             self._save(trainer, self.folder.last)
             self._due_at = monotonic() + 60 * self.every_minutes
@@ -105,6 +116,7 @@ class Checkpoints(Callback, Checkpoint):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.sanity_checking or trainer.state.fn != "fit":
             return
+        self._vote = None  # a signal may have come since
         metrics = {
             name: float(value)
             for name, value in trainer.callback_metrics.items()
@@ -116,7 +128,7 @@ class Checkpoints(Callback, Checkpoint):
             self._save(trainer, self.folder.best)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._due_at = 0.0
+        self._due_at, self._vote = 0.0, None
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._best_score is None and not self.best_metrics:

@@ -150,8 +150,8 @@ class Task(LeanModule, LightningModule):
         trainer = self.trainer
         if trainer.accumulate_grad_batches * trainer.world_size == 1 or not self.automatic_optimization:
             return super().backward(loss, *args, **kwargs)
-        super().backward(loss, self._weighting.weight_of(loss, trainer.global_step))
-        return self._weighting.after_backward(trainer)
+        with self._weighting.weighing(loss, trainer) as weight:
+            return super().backward(loss, weight)
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         for name, value in (outputs or {}).items():  # a step may return more losses, by name

@@ -6,6 +6,8 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Timer
 
+from surefit.checks.distributed import gather
+
 
 class Clock(Callback):
     """The share of `max_time` that is used up, by the first process's clock."""
@@ -22,7 +24,7 @@ class Clock(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         used, left = self._timer.time_elapsed(), self._timer.time_remaining() or 0.0
-        self.share = trainer.strategy.broadcast(min(1.0, used / max(used + left, math.ulp(1.0))))
+        self.share = gather(min(1.0, used / max(used + left, math.ulp(1.0))))[0]
 
 
 def is_out_of_time(trainer: Trainer) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import graph
-from ..distributed import highest
+from ..distributed import Vote
 from ..events import Backward, Update
 from ..findings import Report, log
 from ..observer import Observer
@@ -49,6 +49,7 @@ class NonFinite(Rule):
         self._buffers: list[list[Tensor]] = []  # flat, in groups that one call can copy
         self._clean_buffers: list[Tensor] = []
         self._bad_loss: float | None = None
+        self._any_bad_loss: Vote | None = None  # of any process
         self._overflows = 0
         self._healthy_updates = run.step - 1
         self._last_loss: Tensor | None = None
@@ -71,6 +72,8 @@ class NonFinite(Rule):
         self._last_loss = backward.loss
         if not self._no_targets.is_empty(backward, self._passes[-1].batch if self._passes else None):
             self.check_loss(backward.value, backward.loss)
+        if self._is_shared:
+            self._any_bad_loss = Vote(self._bad_loss is not None)
 
     def finish(self) -> None:
         self._no_targets.finish()
@@ -85,7 +88,8 @@ class NonFinite(Rule):
     def screen_update(self, update: Update) -> None:
         bad_loss, self._bad_loss = self._bad_loss, None
         loss, self._last_loss = self._last_loss, None
-        is_loss_sound = not (highest(bad_loss is not None) if self._is_shared else bad_loss is not None)
+        vote, self._any_bad_loss = self._any_bad_loss, None
+        is_loss_sound = not vote.result() if vote else bad_loss is None
         if is_loss_sound and math.isfinite(update.norm):
             self._overflows = 0
             self._healthy_updates += 1
@@ -110,6 +114,7 @@ class NonFinite(Rule):
             self.explain_loss(bad_loss, self._passes, None)
         if self._is_shared:  # the finding is raised once the batch is over
             self._withdraw(update)
+            self.run.must_share = True
 
     def _withdraw(self, update: Update) -> None:
         update.is_applied = False
