@@ -38,5 +38,5 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	@echo "Installing into .venv. The first time takes a few minutes."
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[tables,finetune,text,onnx,trackers,dev]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[tables,finetune,text,streams,onnx,trackers,dev]"
 	@touch $@

@@ -9,7 +9,8 @@ from typing import Any
 
 _DATA = "base datasets downloads encodings fingerprint folders image_files images loading splitting tables"
 # Each module, with all that is below it.
-_MOVED = {name: name for name in ("callbacks", "checks", "commands", "errors", "launcher", "recipe", "runs")}
+_MOVED = {"runs.position": "callbacks.position"}
+_MOVED |= {name: name for name in ("callbacks", "checks", "commands", "errors", "launcher", "recipe", "runs")}
 _MOVED |= {f"data.{name}": f"data.{name}" for name in (*_DATA.split(), "vocabulary", "workers")}
 _MOVED |= {f"tasks.{name}": f"task.{name}" for name in ("base", "losses", "prediction", "samples")}
 _MOVED |= {"tasks._mistakes": "task.mistakes", "tasks.exhibits": "task.figures"}

@@ -2,11 +2,15 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from torch.optim import Optimizer
 
+from surefit.checks.distributed import gather, highest
 from surefit.checks.torch_internals import private
+
+_VALIDATION = ("check_val_every_n_epoch", "_val_check_time_interval")
 
 
 @private("Logging by Lightning's own step counter", lambda trainer: trainer.global_step)
@@ -33,6 +37,7 @@ def validate_now_if_ending(trainer: Any) -> None:
     is_stopping = trainer.should_stop and trainer.fit_loop._can_stop_early
     is_stopping = is_stopping or 0 < trainer.max_steps <= trainer.global_step  # whatever min_epochs says
     if is_stopping or (trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs):
+        vars(trainer).setdefault("_usual_validation", {key: getattr(trainer, key) for key in _VALIDATION})
         trainer.check_val_every_n_epoch, trainer.val_check_batch = None, 1
         trainer._val_check_time_interval = None
 
@@ -104,8 +109,12 @@ def forget_restart(trainer: Any) -> None:
 
 
 @private("Exact resuming")
-def begin_epochs_with(trainer: Any, begin: Callable[[Any], tuple[int, bool]] | None) -> None:
-    """`begin` returns how many batches to pass over, and whether the loader does so itself. None ends it."""
+def begin_epochs_with(
+    trainer: Any,
+    begin: Callable[[Any], tuple[int, int, bool]] | None,
+    begun: Callable[[Any], None] | None = None,
+) -> None:
+    """`begin` returns the batch to go on with, how many to read again, and whether it moved the loader."""
     loop = trainer.fit_loop.epoch_loop
     start, _ = type(loop).on_run_start, loop.batch_progress.current
     vars(loop).pop("on_run_start", None)
@@ -113,19 +122,109 @@ def begin_epochs_with(trainer: Any, begin: Callable[[Any], tuple[int, bool]] | N
         return
 
     def on_run_start(fetcher: Any) -> None:
-        done, has_jumped = begin(trainer)
+        done, unread, has_moved = begin(trainer)
         start(loop, fetcher)
-        if has_jumped:
-            if trainer.current_epoch == 0:  # Lightning started this epoch's iterator long ago
-                iter(fetcher)
-            fetcher.fetched += done
-        else:
-            for _ in range(done):  # any other loader draws the same again from the same random state
-                next(fetcher)
-        progress = loop.batch_progress.current
-        progress.ready = progress.completed = progress.started = progress.processed = done
+        if has_moved and trainer.current_epoch == 0:  # Lightning started this epoch's iterator long ago
+            iter(fetcher)
+        fetcher.fetched += done - unread
+        for _ in range(unread):  # a loader draws the same again from the same random state
+            next(fetcher)
+        if done:
+            progress = loop.batch_progress.current
+            progress.ready = progress.completed = progress.started = progress.processed = done
+        if begun is not None:
+            begun(trainer)
 
     vars(loop)["on_run_start"] = on_run_start
+
+
+@private("Resuming a stream from its state", -1)
+def batches_fetched(trainer: Any) -> int:
+    """Of this epoch. Where the loader has no length, that is one more than training has been given."""
+    return trainer.fit_loop._data_fetcher.fetched
+
+
+@private("Keeping the processes of a stream in step")
+def around_loader_setup(trainer: Any, around: Callable[[], AbstractContextManager[None]] | None) -> None:
+    """The context is entered whenever Lightning builds the training loader. None ends that."""
+    loop = trainer.fit_loop
+    setup = type(loop).setup_data
+    vars(loop).pop("setup_data", None)
+
+    def setup_data() -> None:
+        if around is not None and (loop._combined_loader is None or loop._should_reload_train_dl):
+            with around():
+                setup(loop)
+
+    if around is not None:
+        vars(loop)["setup_data"] = setup_data
+
+
+@private("Keeping the processes of a stream in step")
+def end_epochs_together(trainer: Any) -> None:
+    """Every process ends an epoch with the first whose stream does, or it would wait for the others."""
+    loop = trainer.fit_loop
+    loop.max_batches = min(gather(loop.max_batches))
+    if trainer.val_check_batch is not None:
+        trainer.val_check_batch = min(gather(trainer.val_check_batch))
+
+    class Together(type(loop._data_fetcher)):  # type: ignore[misc]
+        def __next__(self) -> Any:
+            batch = None
+            with suppress(StopIteration):
+                batch = super().__next__()
+            ending = highest(2 if batch is None else self.done)
+            self.done = bool(ending)
+            if ending == 2:
+                raise StopIteration
+            return batch
+
+    loop._data_fetcher.__class__ = Together
+
+
+@private("Recovery")
+def retry_fit_with(trainer: Any, prepare: Callable[[Exception], bool] | None) -> None:
+    """Training begins again if `prepare` returns true for the exception that ended it. None ends that."""
+    loop = trainer.fit_loop
+    once = type(loop).run
+    vars(loop).pop("run", None)
+
+    def run() -> None:
+        while True:
+            try:
+                return once(loop)
+            except Exception as error:
+                if prepare is None or not prepare(error):
+                    raise
+
+    if prepare is not None:
+        vars(loop)["run"] = run
+
+
+def dump_state(trainer: Any) -> dict[str, Any]:
+    """What a checkpoint would hold, with the run's own tensors."""
+    return dict(trainer._checkpoint_connector.dump_checkpoint(weights_only=False))
+
+
+def restore_state(trainer: Any, checkpoint: dict[str, Any]) -> None:
+    """Makes a Trainer that an exception has stopped in mid-step like one that is about to resume."""
+    connector, loop = trainer._checkpoint_connector, trainer.fit_loop
+    trainer.training, trainer.should_stop = True, False
+    vars(trainer).update(vars(trainer).pop("_usual_validation", {}))
+    trainer.lightning_module._param_requires_grad_state.clear()
+    trainer.lightning_module.zero_grad()
+    if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is not None:
+        scaler._per_optimizer_states.clear()
+    for results in (loop.epoch_loop._results, loop.epoch_loop.val_loop._results):
+        results.reset()
+    trainer._logger_connector.reset_metrics()
+    trainer._logger_connector._first_loop_iter = None
+    loop._data_fetcher.teardown()
+    loop._combined_loader = None
+    connector._loaded_checkpoint = checkpoint
+    for part in ("model", "datamodule", "callbacks", "training_state"):
+        getattr(connector, f"restore_{part}")()
+    connector._loaded_checkpoint = {}
 
 
 class LeanModule:

@@ -35,6 +35,9 @@ class Compile(Callback):
         self._has_failed = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._forwards:  # the run has gone back to an earlier state
+            self.on_train_batch_end(trainer, pl_module)
+            return
         updates = plan_of(trainer).updates
         if updates is not None and updates < self.min_updates:
             _note(f"Not compiling: {updates:,} updates are too few to repay it.")

@@ -5,6 +5,7 @@ from surefit.callbacks.grad_norm import GradNormLogger
 from surefit.callbacks.guard import Guard
 from surefit.callbacks.learning import LearningGuard
 from surefit.callbacks.nan import NaNGuard
+from surefit.callbacks.recovery import Recovery
 from surefit.callbacks.step_order import StepOrderGuard
 from surefit.callbacks.throughput import ThroughputLogger
 from surefit.checks import Rule
@@ -17,6 +18,7 @@ def default_callbacks(
     max_skips: int = 0,
     latch: bool | None = None,
     rules: Sequence[type[Rule]] = (),
+    recover: int = 0,
 ) -> list[Any]:
     """Every guard. Each has `findings`.
 
@@ -26,10 +28,12 @@ def default_callbacks(
         max_skips: How many non-finite updates to skip before the run is stopped.
         latch: Defer the NaN check, so that the host need not wait for the device. Unless set, on CUDA only.
         rules: Rules of your own, to run beside the built-in ones.
+        recover: How many times to go back to a good state after a blow-up, and carry on.
     """
     own = Guard(ignore, severity)
     own.rules = rules
     return [
+        *([Recovery(recover)] if recover else []),
         NaNGuard(ignore, severity, max_skips, latch),
         StepOrderGuard(ignore, severity),
         LearningGuard(ignore, severity),

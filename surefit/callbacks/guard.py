@@ -34,6 +34,7 @@ class Guard(Callback):
     """
 
     rules: Sequence[type[Rule]] = ()
+    goes_first = False
 
     def __init__(self, ignore: Sequence[str] = (), severity: Mapping[str, Severity] | None = None) -> None:
         self.report = Report(ignore, severity)
@@ -76,6 +77,7 @@ class Watcher(Callback):
 
     def _observe(self, run: Observer, trainer: Trainer) -> None:
         guards = [each for each in trainer.callbacks if isinstance(each, Guard)]  # type: ignore[attr-defined]
+        guards.sort(key=lambda guard: not guard.goes_first)
         self.run, self._reports = run, [guard.report for guard in guards]
         for rule in (rule for guard in guards for rule in guard.make_rules(run, trainer)):
             run.add(rule, rule.report)

@@ -43,7 +43,8 @@ class RunProgress(Callback, ProgressBar):
             print(*args, **kwargs)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._is_enabled and console.is_terminal:
+        self._losses = []
+        if self._is_enabled and console.is_terminal and self._bar is None:
             text = TextColumn("{task.description}", markup=False)
             self._bar = Progress(
                 BarColumn(8), TimeRemainingColumn(compact=True), text, console=console, auto_refresh=False

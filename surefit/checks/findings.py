@@ -129,6 +129,11 @@ class Report:
         self.findings[:] = [finding for finding in self.findings if finding.code != code]
         self.reported.discard(code)
 
+    def start_afresh(self) -> None:
+        self.findings.clear()
+        self.reported.clear()
+        self.unshared = None if self.unshared is None else []
+
     def withdraw(self, code: str, reason: str) -> None:
         """Takes back a warning whose evidence has gone, and says so."""
         for finding in self.findings:

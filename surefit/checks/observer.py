@@ -54,6 +54,8 @@ class Observer:
         losses: Those of the update in progress.
         loss_factor: If set, the loss of each backward pass is added to `losses`, times this.
         detail_interval: Measure each parameter's gradient at every so many updates, besides inspections.
+        can_recover: Whether a fault may be followed by more training.
+        screen: While it is set, an update for which it is true is left out, and is no fault.
         must_share: Every process knows that one has a finding which cannot wait.
         reads_late: Leave losses and norms on the device until `flush`.
     """
@@ -75,7 +77,8 @@ class Observer:
         self.detail_interval: int | None = None
         self.is_inspecting = True
         self.losses: list[Any] = []  # tensors, if they are read late
-        self.reads_late = self.must_share = False
+        self.reads_late = self.must_share = self.can_recover = False
+        self.screen: Callable[[Update], bool] | None = None
         self.loss_factor: Callable[[], float] | None = None
         self.unread: list[Record] = []
         self.reported: set[str] = set()

@@ -9,6 +9,7 @@ from typing import Any
 from lightning import Callback
 from lightning.pytorch.loggers import TensorBoardLogger
 
+from surefit.callbacks.position import Position
 from surefit.checks import TrainingFault
 from surefit.commands.console import show_metrics, show_model, show_setup
 from surefit.commands.evaluation import evaluate, split_sizes
@@ -26,7 +27,6 @@ from surefit.runs.checkpoints import Checkpoints
 from surefit.runs.environment import environment
 from surefit.runs.folder import RunFolder, write_atomically
 from surefit.runs.metrics_file import MetricsFile
-from surefit.runs.position import Position
 from surefit.runs.replicas import Replicas
 from surefit.runs.report import only_warns, render, save_exhibits
 from surefit.runs.resuming import EarlierAttempt

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from lightning import LightningDataModule
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
 
 from surefit.checks.batches import (
     USUAL_TARGETS,
@@ -22,6 +22,7 @@ from surefit.checks.tensors import length_of
 from surefit.data.loading import batches_at, make_loader
 from surefit.data.shapes import InputSpec, describe_inputs
 from surefit.data.splitting import fold_numbers, fold_tensors
+from surefit.data.streams import Preview
 from surefit.errors import InputError, require, suggest
 
 _DESCRIBED_SAMPLES = 32
@@ -74,6 +75,8 @@ class DataModule(LightningDataModule):
         eval_batch_size: Samples in an evaluation batch. Four times batch_size unless set.
         num_workers: Worker processes. Unless set, none for tensors in memory and up to four otherwise.
         fold: [i, k] validates on part i, from 0, of the training and validation samples cut into k parts.
+        divide_streams: Share each IterableDataset out among workers and processes. Leave it off for one that
+            does so itself.
     """
 
     input_names: Sequence[str] = ()
@@ -85,11 +88,12 @@ class DataModule(LightningDataModule):
         eval_batch_size: int | None = None,
         num_workers: int | None = None,
         fold: tuple[int, int] | None = None,
+        divide_streams: bool = False,
     ) -> None:
         super().__init__()
         self.batch_size = batch_size
         self.eval_batch_size = 4 * batch_size if eval_batch_size is None else eval_batch_size
-        self.num_workers, self._fold = num_workers, fold
+        self.num_workers, self._fold, self.divide_streams = num_workers, fold, divide_streams
         require(batch_size > 0, f"batch_size must be 1 or more, not {batch_size}.")
         require(self.eval_batch_size > 0, f"eval_batch_size must be 1 or more, not {eval_batch_size}.")
         require((num_workers or 0) >= 0, f"num_workers must be 0 or more, not {num_workers}.")
@@ -225,7 +229,12 @@ class DataModule(LightningDataModule):
     @cached_property
     def _first_batch(self) -> Any:
         """Of one sample."""
-        batch = next(iter(self.loader_for(self.splits.train, batch_size=1, num_workers=0)))
+        train = self.splits.train
+        is_stream = isinstance(train, IterableDataset)
+        batch = next(
+            iter(self.batches_at(train, range(1), 1) if is_stream else self.loader_for(train, 1, 0)), None
+        )
+        require(batch is not None, "The training stream has no samples.")
         if isinstance(batch, Mapping) and (roles := roles_in(batch))[1] is not None:
             inputs, target = roles
             note = f"Inputs: {listing([*map(repr, inputs)], most=8)}. Target: {target!r}"
@@ -257,6 +266,7 @@ class DataModule(LightningDataModule):
         ):
             return None
         size = length_of(self.splits.train) or _DESCRIBED_SAMPLES
+        size = _DESCRIBED_SAMPLES if isinstance(self.splits.train, IterableDataset) else size
         spread = range(0, size, max(1, size // _DESCRIBED_SAMPLES))
         return describe_inputs(list(self.batches_at(self.splits.train, spread, batch_size=1)))
 
@@ -285,6 +295,9 @@ class DataModule(LightningDataModule):
             training["batches_an_update"] = (
                 self.trainer.accumulate_grad_batches if "augment" in training else 1
             )
+        if isinstance(dataset, IterableDataset):
+            training["divide_stream"] = self.divide_streams
+            training["first_samples"] = self._preview.taken if dataset is self.splits.train else ()
         return self.loader_for(dataset, batch_size, self.num_workers, seed=self._seed, **training)
 
     def loader_for(
@@ -296,7 +309,13 @@ class DataModule(LightningDataModule):
 
     def batches_at(self, dataset: Dataset, indices: range, batch_size: int) -> Iterator[Any]:
         """Chosen samples, in order, in this process alone."""
-        return batches_at(dataset, self.transform, indices, batch_size, self._collate_for(dataset))
+        is_previewed = isinstance(dataset, IterableDataset) and dataset is self.splits.train
+        source = self._preview.first(indices.stop) if is_previewed else dataset
+        return batches_at(source, self.transform, indices, batch_size, self._collate_for(dataset))
+
+    @cached_property
+    def _preview(self) -> Preview:
+        return Preview(self.splits.train)  # type: ignore[arg-type]
 
     def _collate_for(self, dataset: Dataset) -> Callable[[list[Any]], Any] | None:
         return None if isinstance(dataset, TensorDataset) and not self.has_own_collate else self.batch_of
@@ -307,7 +326,7 @@ class DataModule(LightningDataModule):
 
     def __getstate__(self) -> dict[str, Any]:
         # Workers that are spawned get a copy for `transform` and `augment`. They need none of these.
-        left_out = ("splits", "_first_batch", "sample_names")
+        left_out = ("splits", "_first_batch", "_preview", "sample_names")
         return {name: value for name, value in vars(self).items() if name not in left_out} | {"trainer": None}
 
     def state_dict(self) -> dict[str, Any]:

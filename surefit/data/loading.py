@@ -4,7 +4,6 @@ Both give the same batches. Order and augmentation depend on the seed and the ep
 uses up the random numbers of the training run.
 """
 
-import random
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from itertools import islice
@@ -21,8 +20,10 @@ from torch.utils.data import (
     default_collate,
 )
 
-from surefit.checks.randomness import preserved_randomness
-from surefit.data.sampling import EpochSampler, mix
+from surefit.checks.findings import log
+from surefit.checks.randomness import seeded
+from surefit.data.sampling import HOLE, Dealing, EpochSampler, mix
+from surefit.data.streams import SizedStreamBatches, StreamBatches, has_state
 from surefit.data.workers import start_worker, usable_cores
 from surefit.errors import require
 
@@ -42,6 +43,8 @@ def make_loader(
     augment: _Transform | None = None,
     collate: _Collate | None = None,
     batches_an_update: int = 1,
+    divide_stream: bool = False,
+    first_samples: Sequence[Any] = (),
 ) -> DataLoader:
     """A training loader if `augment` is given, and otherwise one that keeps every sample.
 
@@ -52,7 +55,6 @@ def make_loader(
         needs_none = isinstance(dataset, TensorDataset | IterableDataset)
         num_workers = 0 if needs_none else min(_MAX_WORKERS, usable_cores())
     options: dict[str, Any] = {
-        "batch_size": batch_size,
         "num_workers": num_workers,
         "persistent_workers": num_workers > 0,
         "worker_init_fn": start_worker,
@@ -60,35 +62,44 @@ def make_loader(
         "generator": torch.Generator().manual_seed(seed),
     }
     finish = _Finish(transform, augment, collate)
+    dealing, is_training = Dealing(batch_size, batches_an_update), augment is not None
     if isinstance(dataset, IterableDataset):
-        return DataLoader(dataset, collate_fn=finish.collated, **options)
+        kind = SizedStreamBatches if isinstance(dataset, Sized) else StreamBatches
+        batches = kind(dataset, finish.collated, dealing, seed, is_training, divide_stream, first_samples)
+        loader = _stateful_loader() if is_training and has_state(dataset) else DataLoader
+        return loader(batches, batch_size=None, collate_fn=_as_is, **options)
 
     assert isinstance(dataset, Sized)
     lengths = getattr(dataset, "batch_lengths", None)
     require(len(dataset) > 0, "A split of the data has no samples.")
     if isinstance(dataset, TensorDataset) and num_workers == 0 and collate is None and _fits(dataset, device):
         dataset = TensorDataset(*(tensor.to(device) for tensor in dataset.tensors))
-    sampler = EpochSampler(len(dataset), training=augment is not None, seed=seed)
-    sampler.lengths, sampler.group = lengths, batch_size * batches_an_update * sampler.num_replicas
+    sampler = EpochSampler(len(dataset), is_training, seed, dealing)
+    sampler.lengths = lengths
     require(
         len(dataset) >= sampler.num_replicas,
         f"A split has {len(dataset)} samples, fewer than there are processes.",
     )
     return DataLoader(
         _Batches(dataset, len(dataset), finish, seed),
+        batch_size,
         sampler=sampler,
-        drop_last=augment is not None and len(sampler) >= batch_size,  # never drop the only batch
+        drop_last=is_training and len(sampler) >= batch_size,  # never drop the only batch
         collate_fn=_as_is,
         **options,
     )
 
 
 def batches_at(
-    dataset: Dataset, transform: _Transform, indices: range, batch_size: int, collate: _Collate | None = None
+    dataset: Dataset | list[Any],
+    transform: _Transform,
+    indices: range,
+    batch_size: int,
+    collate: _Collate | None = None,
 ) -> Iterator[Any]:
     """Chosen samples, for evaluation in this process alone."""
     finish = _Finish(transform, None, collate)
-    if isinstance(dataset, IterableDataset):
+    if isinstance(dataset, IterableDataset | list):
         samples = islice(dataset, indices.start, indices.stop, indices.step)
         while group := list(islice(samples, batch_size)):
             yield finish.collated(group)
@@ -98,12 +109,13 @@ def batches_at(
             yield batches.__getitems__(indices[start : start + batch_size])
 
 
-def skip_batches(loader: object, count: int) -> bool:
-    """Makes the next epoch start after this many batches, if the loader is one that can."""
-    if not (isinstance(loader, DataLoader) and isinstance(loader.sampler, EpochSampler)):
-        return False
-    loader.sampler.skipped = count * (loader.batch_size or 1)
-    return True
+def _stateful_loader() -> Any:
+    try:
+        from torchdata.stateful_dataloader import StatefulDataLoader
+    except ImportError:
+        log.warning('To resume a stream from its state, and not read it again: pip install -e ".[streams]"')
+        return DataLoader
+    return StatefulDataLoader
 
 
 class _Finish:
@@ -142,16 +154,14 @@ class _Batches(Dataset):
         return batch[0] if isinstance(batch, Tensor) else tuple(values[0] for values in batch)
 
     def __getitems__(self, keys: Sequence[int]) -> Any:
+        keys = [key for key in keys if key != HOLE] if keys[-1] == HOLE else keys
         seed = mix(self.seed, keys[0])
         if isinstance(self.source, TensorDataset) and self.finish.collate is None:
             device = self.source.tensors[0].device
             indices = torch.from_numpy(np.array(keys) % self.size).to(device, non_blocking=True)
             with _seeded_torch(seed, device):
                 return self.finish([tensor.index_select(0, indices) for tensor in self.source.tensors])
-        with preserved_randomness(_CPU):
-            random.seed(seed)
-            np.random.seed(seed)
-            torch.default_generator.manual_seed(seed)
+        with seeded(seed):
             return self.finish.collated([self.source[key % self.size] for key in keys])
 
 

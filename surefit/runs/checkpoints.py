@@ -14,6 +14,7 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 
+from surefit.callbacks import Recovery, recovery
 from surefit.callbacks.base import Callback
 from surefit.checks import Finding, TrainingFault
 from surefit.checks.distributed import Vote, gather, highest
@@ -62,6 +63,7 @@ class Checkpoints(Callback, Checkpoint):
         self.stop_requests, self.every_minutes = stop_requests, every_minutes
         self.has_ended = False  # training is over, though the test may not be
         self._due_at = math.inf
+        self._recovery: Recovery | None = None
         self._saving: Path | None = None
         self._step = 0
         self._vote: Vote | None = None
@@ -75,6 +77,8 @@ class Checkpoints(Callback, Checkpoint):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._base = base_weights.BaseWeights(pl_module)
+        self._recovery = next((each for each in trainer.callbacks if isinstance(each, Recovery)), None)  # type: ignore[attr-defined]
+        self._has_begun = False
         if trainer.world_size > 1:
             vars(self)["on_before_backward"] = self._cast_vote
 
@@ -87,7 +91,12 @@ class Checkpoints(Callback, Checkpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._step = trainer.global_step
-        self._due_at = monotonic() + 60 * self.every_minutes if self._step else 0.0
+        self._due_at = monotonic() + 60 * self.every_minutes if self._step and not self._has_begun else 0.0
+        for logger in trainer.loggers if self._has_begun and trainer.is_global_zero else ():
+            if isinstance(logger, MetricsFile):  # the run has gone back
+                logger.flush()
+                logger.keep_before(logging_step(trainer))
+        self._has_begun, self._vote = True, None
         if self._best_score is not None and not self.folder.best.exists():
             log.warning("%s is missing, so the best is chosen afresh from here on.", self.folder.best)
             self._best_score, self.best_metrics = None, {}
@@ -102,11 +111,15 @@ class Checkpoints(Callback, Checkpoint):
         self._step = trainer.global_step
         vote, self._vote = self._vote, None
         request = vote.result() if vote else highest(self._request())
-        if request:
-            self._save(trainer, self.folder.last)
-            self._due_at = monotonic() + 60 * self.every_minutes
+        if not request or self._is_in_doubt():
+            return
+        self._save(trainer, self.folder.last)
+        self._due_at = monotonic() + 60 * self.every_minutes
         if request > 1:  # a signal's number, not the timer
             raise Interrupted(request)
+
+    def _is_in_doubt(self) -> bool:
+        return self._recovery is not None and self._recovery.is_in_doubt()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if 0 < trainer.max_steps <= trainer.global_step:
@@ -123,7 +136,8 @@ class Checkpoints(Callback, Checkpoint):
             if name.startswith(("val", "eval"))
         }
         score = self._score(trainer)
-        if score is None or self._best_score is None or score <= self._best_score:
+        is_best = score is None or self._best_score is None or score <= self._best_score
+        if is_best and not (self._recovery is not None and self._recovery.has_blown_up()):
             self._best_score, self.best_metrics, self.best_step = score, metrics, logging_step(trainer)
             self._save(trainer, self.folder.best)
 
@@ -181,6 +195,8 @@ class Checkpoints(Callback, Checkpoint):
             _refuse_non_finite(pl_module, self._saving)
         if self._saving == self.folder.best and base_weights.pretrained_parts(pl_module):
             checkpoint["optimizer_states"] = []  # two thirds of the file, and only last.ckpt is resumed
+        if self._saving == self.folder.last and self._recovery is not None and not self.has_ended:
+            checkpoint[recovery.KEY] = self._recovery.states.held
         hardware = {"device": trainer.strategy.root_device.type, "precision": trainer.precision}
         self._base.leave_out(checkpoint)
         version = _PRETRAINED_FORMAT if base_weights.KEY in checkpoint else FORMAT

@@ -42,7 +42,8 @@ class Summary(Callback):
         return self._counts | {"fit_seconds": self._counts["fit_seconds"] + running}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._counts = dict(state_dict)
+        has_gone_back = self._counts["batch_size"]  # time does not
+        self._counts = state_dict | ({"fit_seconds": self._counts["fit_seconds"]} if has_gone_back else {})
 
     def write(
         self,
@@ -64,6 +65,7 @@ class Summary(Callback):
             "baseline": _without_nan(self.baseline),
             "findings": [asdict(finding) for finding in sorted(findings, key=lambda each: each.step or 0)],
             "skipped_updates": sum(getattr(callback, "skipped", 0) for callback in callbacks),
+            "recoveries": [each for callback in callbacks for each in getattr(callback, "recoveries", [])],
             "error": None if error is None else f"{type(error).__name__}: {error}",
             **self.details,
         }

@@ -141,6 +141,10 @@ class Task(LeanModule, LightningModule):
             )
             enter_train_mode(model)
 
+    def on_train_start(self) -> None:
+        # A run that has gone back to an earlier state may have left a step or a validation unfinished.
+        self._scores, self._losses, self._weighting = Scores(), TrainingLosses(), CountWeighting()
+
     def training_step(self, batch: Any, batch_idx: int) -> STEP_OUTPUT:
         output = self._counted(batch)
         self._weighting.count = output.count  # type: ignore[assignment]

@@ -2,56 +2,22 @@
 
 import math
 from collections import deque
-from statistics import fmean, median
+from statistics import fmean
 
 from .. import graph
 from ..events import Backward, Record
+from ..health import CLIMB_HELD, Climb
 from ..rule import Rule
 from ..torch_internals import output_shape, saved_option
 
-_WINDOW = 5
-_HOLD = 10  # updates to wait, since a run that goes on to overflow gets that finding instead
 _CHANCE_INTERVAL = 300
 _CHANCE_AT_END = 60
 
 
-class _Climb:
-    """Compares the recent level of a positive quantity with its first value, and with its lowest level."""
-
-    def __init__(self, over_first: float, over_lowest: float) -> None:
-        self._over_first, self._over_lowest = over_first, over_lowest
-        self._recent: deque[float] = deque(maxlen=_WINDOW)
-        self._first: float | None = None
-        self._lowest = math.inf
-
-    def add(self, value: float) -> str | None:
-        """Describes the climb, if there is one."""
-        if not math.isfinite(value) or (value == 0 and self._first is None):
-            return None
-        self._first = value if self._first is None else self._first
-        self._recent.append(value)
-        level = median(self._recent) if len(self._recent) > 2 else self._first
-        self._lowest = min(self._lowest, level if value >= 0 else value)
-        # A loss that can be negative has no natural size.
-        if (
-            self._lowest >= 0
-            and level > self._over_first * self._first
-            and level > self._over_lowest * self._lowest
-        ):
-            return f"from {self._lowest:.3g} to {level:.3g}"
-        return None
-
-    @property
-    def is_back(self) -> bool:
-        return self._first is None or max(self._recent) <= self._first
-
-
 class Diverging(Rule):
     def start(self) -> None:
-        self._loss = _Climb(over_first=10, over_lowest=30)
-        self._norms = {
-            optimizer: _Climb(over_first=1e3, over_lowest=1e4) for optimizer in self.run.optimizers
-        }
+        self._loss = Climb.of_loss()
+        self._norms = {optimizer: Climb.of_norm() for optimizer in self.run.optimizers}
         self._seen: tuple[int, str] | None = None
 
     def on_records(self, records: list[Record]) -> None:
@@ -61,7 +27,7 @@ class Diverging(Rule):
                 self._seen = (self._seen[0] if self._seen else step), f"The loss climbed {climb}"
             if climb := self._norms[optimizer].add(norm):
                 self._seen = self._seen or (step, f"The gradient norm climbed {climb}")
-        if self._seen and self.run.step >= self._seen[0] + _HOLD:
+        if self._seen and self.run.step >= self._seen[0] + CLIMB_HELD:
             self.finish()
         if (
             self.has_flagged("diverging")

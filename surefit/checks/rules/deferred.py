@@ -59,7 +59,7 @@ class DeferredNonFinite(NonFinite):
         if update.scale is not None:  # the module has a scaler of its own, whose overflows are no fault
             self.check_loss(float(sum(self.run.losses)), None)
             super().screen_update(update)
-        elif update.parameters:
+        elif update.parameters and not self._is_screened_out(update):
             values = (update.gradients.norm, *self.run.losses)
             judged = torch.stack([torch.as_tensor(each, device=self._device).float() for each in values])
             self._is_set |= ~judged.isfinite().all()

@@ -25,6 +25,8 @@ CODES = ("non-finite-data", "non-finite-loss", "non-finite-gradient")
 DATA_FIX = "fill or drop missing values, and look for a division by 0 in the preprocessing."
 _MOST_OVERFLOWS = 30  # in a row: by then the scaler has halved its scale to far below 1
 _MOST_PASSES = 256
+_MOST_SAVED = 100  # batches that were left out
+_RECOVER = " To have the run go back and carry on by itself, add --guards.recover 3."
 _STEEP_AT_ZERO = ("Log", "Sqrt", "Rsqrt", "Acos", "Asin", "Reciprocal", "Div", "Std")
 
 
@@ -50,14 +52,16 @@ class NonFinite(Rule):
         self._clean_buffers: list[Tensor] = []
         self._bad_loss: float | None = None
         self._any_bad_loss: Vote | None = None  # of any process
-        self._overflows = 0
+        self._overflows = self._saved = 0
         self._healthy_updates = run.step - 1
         self._last_loss: Tensor | None = None
         self._failed_step: int | None = None  # if it is not the one in progress
         self._no_targets = NoTargets(run, report)  # it explains some NaNs, which then do no harm
+        self._is_evaluating = False
         self._suspect: list[Pass] = []  # of this evaluation: a batch that holds a NaN, or else the first
 
     def before_batch(self, batch: Any, index: int) -> None:
+        self._is_evaluating = False
         if self.repeat is not None:
             self.remember(Pass(index, batch, TorchRandomState(self._device), self.repeat))
 
@@ -82,7 +86,7 @@ class NonFinite(Rule):
         if not math.isfinite(value) and not lacks_targets(loss):
             self._bad_loss = value
             # With several processes it must go on, or the others would wait for this backward.
-            if self.report.skips >= self.max_skips and not self._is_shared:
+            if self.report.skips >= self.max_skips and not self._is_shared and self.run.screen is None:
                 self.explain_loss(value, self._passes[-1:], loss)
 
     def screen_update(self, update: Update) -> None:
@@ -90,6 +94,8 @@ class NonFinite(Rule):
         loss, self._last_loss = self._last_loss, None
         vote, self._any_bad_loss = self._any_bad_loss, None
         is_loss_sound = not vote.result() if vote else bad_loss is None
+        if self._is_screened_out(update):
+            return
         if is_loss_sound and math.isfinite(update.norm):
             self._overflows = 0
             self._healthy_updates += 1
@@ -110,11 +116,20 @@ class NonFinite(Rule):
             return
         if is_loss_sound:
             self._explain_gradient(update.optimizer, update.norm, loss)
-        elif bad_loss is not None and self._is_shared:
+        elif bad_loss is not None and (self._is_shared or self.run.screen):
             self.explain_loss(bad_loss, self._passes, None)
         if self._is_shared:  # the finding is raised once the batch is over
             self._withdraw(update)
             self.run.must_share = True
+
+    def _is_screened_out(self, update: Update) -> bool:
+        if self.run.screen is None or not self.run.screen(update):
+            return False
+        self._withdraw(update)
+        for forward in self._passes if self.folder is not None and self._saved < _MOST_SAVED else ():
+            self._save(forward.batch, f"skipped_batches/update_{self.run.step}_batch_{forward.index}")
+            self._saved += 1
+        return True
 
     def _withdraw(self, update: Update) -> None:
         update.is_applied = False
@@ -131,6 +146,9 @@ class NonFinite(Rule):
             )
 
     # A NaN in evaluation spares the weights, but no checkpoint would ever count as the best.
+
+    def before_evaluation(self, part: Any) -> None:
+        self._is_evaluating = True
 
     def on_evaluation_loss(self, loss: Tensor | None, forward: Pass, split: str) -> None:
         if loss is not None and not math.isfinite(loss.item()):
@@ -158,7 +176,7 @@ class NonFinite(Rule):
         """Masks and position tables can be large, and are constant. Counters matter only when skipping."""
         if torch.nn.parameter.is_lazy(buffer) or buffer.layout != torch.strided or not buffer.is_contiguous():
             return False
-        return self.max_skips > 0 or (buffer.ndim <= 1 and buffer.is_floating_point())
+        return self.max_skips > 0 or self.run.can_recover or (buffer.ndim <= 1 and buffer.is_floating_point())
 
     def _has_clean_buffers(self) -> bool:
         """Otherwise the copies are from before an update that was sound."""
@@ -291,13 +309,17 @@ class NonFinite(Rule):
         if self.report.skips:
             message += f" {self.report.skips} earlier updates were skipped, which is the limit."
         if self.folder is not None and passes:
-            rank = torch.distributed.get_rank() if self._is_shared else 0
-            message += _save(
-                passes[-1].batch, self.folder / f"non_finite_batch{f'_{rank}' if rank else ''}.pt"
-            )
+            message += self._save(passes[-1].batch, "non_finite_batch")
         if isinstance(where, Origin):
             where = where.module or where.operation
+        if self.repeat is not None and not (self.run.can_recover or self._is_evaluating):
+            fix += _RECOVER
         self.report.add(code, self._failed_step or self.run.reported_step, message, fix, where)
+
+    def _save(self, batch: Any, name: str) -> str:
+        assert self.folder is not None
+        rank = torch.distributed.get_rank() if self._is_shared else 0
+        return _save(batch, self.folder / f"{name}{f'_{rank}' if rank else ''}.pt")
 
 
 def _non_finite(optimizer: Optimizer) -> list[Tensor]:

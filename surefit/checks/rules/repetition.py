@@ -16,6 +16,7 @@ from ..tensors import spread_of, tensors_in
 _BATCHES = 4  # from the start of each epoch
 _EPOCHS = 3
 _ENOUGH = 8
+_DIVIDE = " A surefit DataModule does that with --data.divide_streams true."
 _posts = count()
 
 
@@ -71,7 +72,7 @@ class RepeatedRandomness(Rule):
             self.flag(
                 "repeated-randomness",
                 "The first two workers yield the same batch.",
-                "share the stream out, and seed it, by torch.utils.data.get_worker_info().",
+                "share the stream out, and seed it, by torch.utils.data.get_worker_info()." + _DIVIDE,
             )
 
     def _compare_processes(self, read: Read, inputs: list[Tensor]) -> None:
@@ -88,7 +89,7 @@ class RepeatedRandomness(Rule):
             self.flag(
                 "repeated-randomness",
                 "Two processes train on the same batches, so the second adds nothing.",
-                "use a DistributedSampler, or share a stream out, and seed it, by the rank.",
+                "use a DistributedSampler, or share a stream out, and seed it, by the rank." + _DIVIDE,
             )
 
     def _compare_epochs(self, read: Read, before: list[Any], now: list[Any]) -> None:

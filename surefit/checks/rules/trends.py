@@ -1,17 +1,16 @@
 """A loss that never moves, that jumps and stays up, or that is worse after a resume."""
 
 import math
-from collections import deque
-from statistics import fmean, median
+from statistics import median
 
 from ..events import Backward, Record
+from ..health import JUMP_HELD, JUMP_HELD_AT_END, Jump
 from ..rule import Rule
 from ..scored import scored_in
 from ..tensors import rate_of
 
 _CONSTANT = 8  # updates
-_LOOK_BACK, _BEFORE, _LEVEL = 40, 10, 5
-_HELD, _HELD_AT_END = 30, 15
+_LEVEL = 5
 _REMEMBERED = 20
 
 
@@ -52,74 +51,46 @@ class ConstantLoss(Rule):
 
 class LossSpike(Rule):
     def start(self) -> None:
-        self._first: list[float] = []
-        self._recent: deque[tuple[Record, float]] = deque(maxlen=_LOOK_BACK)
-        self._is_off = len(self.run.optimizers) > 1
-        self._has_fixed_targets = False
-        self._spike: tuple[float, list[tuple[Record, float]]] | None = (
-            None  # the level before, and the lead-up
-        )
-        self._held = 0
+        self._jump = Jump(is_off=len(self.run.optimizers) > 1)
 
     def inspect_backward(self, backward: Backward) -> None:
         if self.run.step <= _LEVEL:
-            self._has_fixed_targets |= bool(self.run.plan.batches_per_epoch or scored_in(backward.nodes))
+            self._jump.has_fixed_targets |= bool(self.run.plan.batches_per_epoch or scored_in(backward.nodes))
 
     def on_records(self, records: list[Record]) -> None:
-        for record, loss in [] if self._is_off else _with_losses(records):
-            self._is_off |= loss < 0  # such a loss has no natural size
-            self._first += [loss] if len(self._first) < 3 else []
-            self._recent.append((record, loss))
-            if self._spike is not None:
-                self._follow(self._spike[0], record.step)
-            elif loss > 3 * self._recent[0][1] and len(self._recent) >= _BEFORE + _LEVEL:
-                self._look_for_jump()
-
-    def _level(self, count: int = _LEVEL) -> float:
-        return median(loss for _, loss in list(self._recent)[-count:])
-
-    def _look_for_jump(self) -> None:
-        before, first = median(loss for _, loss in list(self._recent)[:_BEFORE]), fmean(self._first)
-        # Near zero a large ratio is a small loss. In reinforcement learning, the targets jump by themselves.
-        floor = first * (0.5 if self._has_fixed_targets else 5)
-        if before < 0.8 * first and self._level() > max(3 * before, floor) and not self._is_off:
-            self._spike, self._held = (before, list(self._recent)), 0
-
-    def _follow(self, before: float, step: int) -> None:
-        self._held += 1
-        is_reported = self.has_flagged("loss-spike")
-        low = max(2 * before, 0 if is_reported else 0.4 * fmean(self._first))
-        if self._level(_REMEMBERED if is_reported else _LEVEL) < low:
-            self._spike = None
-            self.withdraw("loss-spike", f"By update {step} the loss is back at {self._level():.3g}.")
-        elif self._held == _HELD:
-            self.finish()
+        jump = self._jump
+        for record, loss in [] if jump.is_off else _with_losses(records):
+            was_up = jump.before is not None
+            jump.add((record.step, loss, record.norm), self.has_flagged("loss-spike"))
+            if was_up and jump.before is None:
+                self.withdraw(
+                    "loss-spike", f"By update {record.step} the loss is back at {jump.level():.3g}."
+                )
+            elif was_up and jump.held == JUMP_HELD:
+                self.finish()
 
     def finish(self) -> None:
-        if self._spike is None or self._held < _HELD_AT_END or self._is_off:
+        jump = self._jump
+        if not jump.has_held(JUMP_HELD_AT_END):
             return
-        before, lead_up = self._spike
-        calm = max(index for index, (_, loss) in enumerate(lead_up) if loss <= 2 * before)
-        jump = lead_up[min(calm + 1, len(lead_up) - 1)][0]
-        usual = median(record.norm for record, _ in lead_up[:_BEFORE])
-        culprit = next((record for record, _ in lead_up[: calm + 2] if record.norm > 10 * usual), None)
+        (step, *_), culprit, usual = jump.beginning()
         message = (
-            f"The loss jumped from {before:.3g} at update {jump.step}, and {self._held} updates later it is "
-            f"still {self._level():.3g}."
+            f"The loss jumped from {jump.before:.3g} at update {step}, and {jump.held} updates later it is "
+            f"still {jump.level():.3g}."
         )
         if culprit is not None:
             per_epoch = self.run.plan.batches_per_epoch if self.run.backwards < self.run.step + 1 else None
-            epoch, batch = divmod(culprit.step - 1, per_epoch or 1)
+            epoch, batch = divmod(culprit[0] - 1, per_epoch or 1)
             place = f" (batch {batch} of epoch {epoch})" if per_epoch else ""
             message += (
-                f" Update {culprit.step}{place} had a gradient norm of {culprit.norm:.3g}, against a usual "
+                f" Update {culprit[0]}{place} had a gradient norm of {culprit[2]:.3g}, against a usual "
                 f"{usual:.3g}."
             )
         fix = (
             "go back to a checkpoint from before it. Clip the gradients, lower the learning rate, and look "
             "at that batch."
         )
-        self.flag("loss-spike", message, fix, step=jump.step)
+        self.flag("loss-spike", message, fix, step=step)
 
 
 class ResumeRegression(Rule):

@@ -57,6 +57,7 @@ def curves(
     limit: float | None = None,
     may_be_log: bool = True,
     best: Mapping[int, str] | None = None,
+    recoveries: Sequence[int] = (),
 ) -> str:
     """Values by step, on a logarithmic axis if they span much. `limit` is the clipping threshold.
 
@@ -71,6 +72,8 @@ def curves(
             )
         for step, colour in (best or {}).items():
             axes.axvline(step + 1, color=colour, linestyle=":", lw=1, label="best checkpoint")
+        for step in recoveries:
+            axes.axvline(step, color="#b2182b", linestyle="-.", lw=1, label="recovery")
         if limit:
             axes.axhline(limit, color="#888888", linestyle="--", lw=1, label=f"clipped at {limit:g}")
         drawn = [value for line in lines for value in line.series.values() if math.isfinite(value)]

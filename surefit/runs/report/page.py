@@ -86,6 +86,7 @@ def _curves(runs: list[RunRecord]) -> Iterator[tuple[str, str]]:
         for run, colour in zip(runs, colours, strict=False)
         if (step := run.summary.get("best_step")) is not None
     }
+    recoveries = [each["step"] for run in runs for each in run.summary.get("recoveries", [])]
     limits = {run.clip_norm for run in runs}
     for chart in sorted(names, key=lambda each: last.index(each) if each in last else -1):
         lines = []
@@ -102,7 +103,9 @@ def _curves(runs: list[RunRecord]) -> Iterator[tuple[str, str]]:
             is_validated = any(name.startswith("val") for name in names[chart])
             yield (
                 title,
-                charts.curves(lines, limit, chart in ("loss", "norm"), best if is_validated else None),
+                charts.curves(
+                    lines, limit, chart in ("loss", "norm"), best if is_validated else None, recoveries
+                ),
             )
 
 

@@ -1,0 +1,172 @@
+"""Batches from an IterableDataset."""
+
+import copy
+import random
+import re
+from collections.abc import Callable, Iterator, Sequence, Sized
+from contextlib import contextmanager
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from surefit.checks.randomness import host_random_state, preserved_randomness, seeded, set_host_random_state
+from surefit.checks.tensors import map_tensors
+from surefit.data.sampling import Dealing, mix
+
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+
+
+def has_state(stream: object) -> bool:
+    return hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
+
+
+class Preview:
+    """Looks at the first samples of a stream, and leaves them for training.
+
+    Attributes:
+        taken: Those that a stream which cannot begin again has given away. Training starts with them.
+    """
+
+    def __init__(self, stream: IterableDataset) -> None:
+        self._stream = stream
+        self.taken: list[Any] = []
+
+    def first(self, count: int) -> list[Any]:
+        if self.taken:
+            self.taken += self._read(max(0, count - len(self.taken)))
+            return self.taken[:count]
+        samples = self._read(count)
+        if not has_state(self._stream) and _text_of(again := self._read(1)) != _text_of(samples[:1]):
+            self.taken = [*samples, *again]
+        return samples
+
+    def _read(self, count: int) -> list[Any]:
+        stream: Any = copy.copy(self._stream)  # it may count its epochs, or its place
+        vars(stream).update(
+            {k: copy.deepcopy(v) for k, v in vars(stream).items() if isinstance(v, _GENERATORS)}
+        )
+        state = copy.deepcopy(stream.state_dict()) if has_state(stream) else None
+        with preserved_randomness(torch.device("cpu")):
+            samples = list(islice(stream, count))
+        if state is not None:
+            stream.load_state_dict(state)
+        return samples
+
+
+def _text_of(samples: list[Any]) -> str:
+    """Samples can hold anything, and NaN equals nothing. An address is no part of their content."""
+    return re.sub(r" at 0x\w+", "", repr(map_tensors(torch.Tensor.tolist, samples)))
+
+
+class StreamBatches(IterableDataset):
+    """Hands the loader whole batches, each made under a seed of its own.
+
+    To divide a stream, every worker of every process reads all of it, with the same random numbers. The
+    workers take turns at the global batches, and each process keeps its share of one.
+    """
+
+    def __init__(
+        self,
+        stream: IterableDataset,
+        finish: Callable[[list[Any]], Any],
+        dealing: Dealing,
+        seed: int,
+        is_training: bool,
+        is_divided: bool,
+        first_samples: Sequence[Any] = (),
+    ) -> None:
+        self.stream, self.finish, self.dealing, self.seed = stream, finish, dealing, seed
+        self.is_training, self.is_divided, self.first_samples = is_training, is_divided, first_samples
+        self._told = torch.tensor([-1, 0]).share_memory_()  # for workers: the epoch, and samples to pass over
+        self._passes = 0
+        self._state: dict[str, Any] = {}
+        self._is_resumed = False
+
+    def set_epoch(self, epoch: int) -> None:
+        self.dealing.begin_epoch()
+        self._told.copy_(torch.tensor([epoch, 0]))
+
+    def place(self, batch: int) -> dict[str, int] | None:
+        return self.dealing.place(batch) if self.is_divided else None
+
+    def go_to(self, batch: int, place: dict[str, int] | None) -> tuple[int, int]:
+        """The batch to go on with, and how many batches before it the loader must still read."""
+        if place is None:
+            return batch, batch
+        batch = self.dealing.go_to(batch, place)
+        self._told[1] = self.dealing.first_sample
+        return batch, batch - self.dealing.first_batch
+
+    def __iter__(self) -> Iterator[Any]:
+        epoch, start = self._told.tolist()
+        epoch = (self._passes if epoch < 0 else epoch) * self.is_training
+        if not (self._is_resumed and self._state.get("epoch") == epoch):
+            self._state = {
+                "epoch": epoch,
+                "seed": mix(self.seed, epoch),
+                "batches": 0,
+                "skipped": start,
+                "random": None,
+            }
+        worker = get_worker_info()
+        turn, turns = (worker.id, worker.num_workers) if worker else (0, 1)
+        first = self.first_samples if not self._passes and (self.is_divided or not turn) else ()
+        self._passes, self._is_resumed = self._passes + 1, False
+        return self._batches(chain(first, self.stream), turn, turns)
+
+    def _batches(self, samples: Iterator[Any], turn: int, turns: int) -> Iterator[Any]:
+        while True:
+            kept, key = self._take(samples, turn, turns)
+            if not kept:
+                break
+            with seeded(mix(self._state["seed"], key * self.dealing.world + self.dealing.rank)):
+                batch = self.finish(kept)
+            yield batch
+
+    def _take(self, samples: Iterator[Any], turn: int, turns: int) -> tuple[list[Any], int]:
+        """The samples of this worker's next batch, and its number."""
+        state, dealing = self._state, self.dealing
+        if self.is_divided:
+            with self._own_randomness():
+                others = (turn - state["batches"]) % turns
+                passed = state["skipped"] + others * dealing.size
+                kept = list(islice(samples, passed, passed + dealing.size))
+            key, state["skipped"] = state["batches"] + others, 0
+            state["batches"] = key + 1
+            # Every process must take the same number of steps.
+            kept = (
+                [] if self.is_training and len(kept) < dealing.world else kept[dealing.rank :: dealing.world]
+            )
+        else:
+            kept, key = list(islice(samples, dealing.batch_size)), state["batches"] * turns + turn
+            state["batches"] += 1
+        return kept, key
+
+    @contextmanager
+    def _own_randomness(self) -> Iterator[None]:
+        with seeded(self._state["seed"]):
+            if self._state["random"] is not None:
+                set_host_random_state(self._state["random"])
+            yield
+            self._state["random"] = host_random_state()
+
+    def state_dict(self) -> dict[str, Any]:
+        stream: Any = self.stream
+        return {"own": dict(self._state), "stream": copy.deepcopy(stream.state_dict())}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        stream: Any = self.stream
+        stream.load_state_dict(copy.deepcopy(state["stream"]))
+        self._state, self._is_resumed = dict(state["own"]), True
+
+
+class SizedStreamBatches(StreamBatches):
+    def __len__(self) -> int:
+        assert isinstance(self.stream, Sized)
+        if not self.is_divided:
+            return -(-len(self.stream) // self.dealing.batch_size)
+        whole, rest = divmod(len(self.stream), self.dealing.size)
+        return whole + (rest >= self.dealing.world if self.is_training else rest > self.dealing.rank)
