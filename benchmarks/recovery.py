@@ -94,7 +94,8 @@ def fit(task, folder, seed, *flags):
     config, own, rate = TASKS[task]
     run = tempfile.mkdtemp(dir=folder)
     own = own.replace("DATA", str(folder)).replace("FASHION", DEBIAN_FASHION).split()
-    line = f"fit --config {CONFIGS}/{config}.yaml --run_dir {run} --seed_everything {seed} --trainer.precision 32"
+    line = f"fit --config {CONFIGS}/{config}.yaml --run_dir {run} --seed_everything {seed}"
+    line += " --trainer.precision 32"
     Job([*line.split(), *own, "--model.recipe.lr", str(rate), *flags], 1, Path(run, "log")).status()
     return json.loads(Path(run, "summary.json").read_text())
 

@@ -46,7 +46,7 @@ class _Recorder(Rule):
         self._records: list[Record] = []
 
     def after_update(self, update: Update) -> None:
-        if update.gradients.by_parameter and update.is_applied and (interval := self.run.detail_interval):
+        if update.gradients.each and update.is_applied and (interval := self.run.detail_interval):
             count = len(self.run.optimizers)
             is_early = self.run.step < interval and is_routinely_inspected(self.run.step)  # for short runs
             if is_early or self.run.step <= count or self.run.step % interval < count:

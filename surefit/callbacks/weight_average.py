@@ -3,7 +3,7 @@ from typing import Any
 from torch import Tensor
 
 from surefit.callbacks.base import Callback, LightningModule, Trainer
-from surefit.checks.tensors import is_finite
+from surefit.checks.tensors import dense_values, is_finite, sharded_like
 from surefit.checks.torch_internals import foreach
 from surefit.errors import require
 
@@ -29,19 +29,20 @@ class WeightAverage(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         weights = {name: value for name, value in _floats(pl_module).items() if is_finite(value)}  # not masks
         self._average = {
-            name: self._average.get(name, value).to(value, copy=True) for name, value in weights.items()
+            name: sharded_like(self._average.get(name, value), value).to(value.device, value.dtype, copy=True)
+            for name, value in weights.items()
         }
         self._step = trainer.global_step
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         weights = _floats(pl_module)
-        self._weights = [weights[name] for name in self._average]
+        self._weights = [dense_values(weights[name]) for name in self._average]
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if trainer.global_step > self._step:
             self._step = trainer.global_step
             decay = min(self.decay, self._step / (9 + self._step))
-            foreach("lerp_", list(self._average.values()), self._weights, 1 - decay)
+            foreach("lerp_", list(map(dense_values, self._average.values())), self._weights, 1 - decay)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._average and trainer.state.fn == "fit" and not trainer.sanity_checking:

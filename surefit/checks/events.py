@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -15,7 +15,7 @@ from . import graph
 from .calls import Call
 from .reads import Read
 from .replay import Pass
-from .tensors import gradient_norms
+from .tensors import is_sharded, norms_on_device
 
 
 @dataclass
@@ -45,19 +45,35 @@ class Clip:
 
 @dataclass
 class Gradients:
-    """The size of an optimiser's gradients."""
+    """The size of an optimiser's gradients. It stays on the device until it is asked for."""
 
     norm: Tensor | float
-    by_parameter: dict[Tensor, float] | None = None
+    each: tuple[list[Tensor], Tensor] | None = None  # the parameters and their norms, if measured in detail
+
+    @cached_property
+    def by_parameter(self) -> dict[Tensor, float] | None:
+        if self.each is None:
+            return None
+        norms = dict(zip(self.each[0], self.each[1].tolist(), strict=True))
+        self.norm = math.hypot(*norms.values())
+        return norms
+
+    @property
+    def value(self) -> float:
+        if self.by_parameter is None:
+            self.norm = float(self.norm)
+        return float(self.norm)
 
     @classmethod
-    def measure(cls, parameters: Iterable[Tensor], scale: float = 1.0) -> Gradients:
-        norms = {parameter: norm / scale for parameter, norm in gradient_norms(parameters).items()}
-        return cls(math.hypot(*norms.values()), norms)
-
-    @classmethod
-    def measure_on_device(cls, parameters: list[Tensor]) -> Gradients:
-        return cls(nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None]))
+    def measure(cls, parameters: list[Tensor], scale: Tensor | None = None) -> Gradients:
+        """Where they are sharded, every process must."""
+        norms = norms_on_device(p.grad for p in parameters)  # type: ignore[misc]
+        norms = norms if scale is None else norms / scale.to(norms.device)
+        if parameters and is_sharded(parameters[0]):
+            mesh = parameters[0].device_mesh  # type: ignore[attr-defined]
+            torch.distributed.all_reduce(norms := norms.square(), group=mesh.get_group())
+            norms = norms.sqrt()
+        return cls(norms.norm(), (parameters, norms))
 
 
 @dataclass
@@ -82,7 +98,7 @@ class Update:
     @property
     def norm(self) -> float:
         """Reading it makes the host wait for the device."""
-        return float(self.gradients.norm)
+        return self.gradients.value
 
 
 class Record(NamedTuple):

@@ -41,9 +41,14 @@ def _without_suffix(name: str) -> str:
     return re.sub(r"Backward.*", "", name)
 
 
+def weight_of(leaf: Tensor) -> Tensor:
+    """A sharded model computes with whole copies of its parameters."""
+    return getattr(leaf, "shard", leaf)
+
+
 def leaves(nodes: list[Node]) -> Iterator[Tensor]:
     """The tensors that will receive a gradient."""
-    return (node.variable for node in nodes if hasattr(node, "variable"))
+    return (weight_of(node.variable) for node in nodes if hasattr(node, "variable"))
 
 
 LOGIT_LOSSES = ("NllLoss", "NllLoss2D", "BinaryCrossEntropyWithLogits", "LogSoftmax")

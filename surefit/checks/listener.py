@@ -14,7 +14,7 @@ from .events import Backward, Clip, Gradients, Update
 from .findings import TrainingFault
 from .observer import Observer
 from .spies import Spying
-from .tensors import with_gradients
+from .tensors import is_sharded, with_gradients
 from .wrappers import unwrapped
 
 _Call = Callable[..., Any]
@@ -111,10 +111,12 @@ class Listener(Spying):
                 self._clips[optimizer] = clip
             if optimizer in self._measured:
                 continue
-            if returns_norm and not self._run.wants_detail and clipped == set(map(id, own)):
+            # Shards are measured together, and the processes may differ in which updates they inspect.
+            is_enough = returns_norm and not (self._run.wants_detail or is_sharded(own[0]))
+            if is_enough and clipped == set(map(id, own)):
                 reuse_for = optimizer
             else:
-                self._measured[optimizer] = self._measure(own)
+                self._measured[optimizer] = Gradients.measure(own)
         norm = self._unheard(call)
         if reuse_for is not None:
             self._measured[reuse_for] = Gradients(norm)
@@ -176,16 +178,11 @@ class Listener(Spying):
         parameters, gradients = with_gradients(optimizer), self._measured.pop(optimizer, None)
         if gradients is None:
             scale = getattr(optimizer, "grad_scale", None)  # a fused optimiser unscales as it steps
-            gradients = self._measure(parameters, scale)
+            gradients = Gradients.measure(parameters, scale)
         update = Update(optimizer, parameters, gradients, self._clips.pop(optimizer, None), self._scale)
         update.is_applied = self._scale is None or math.isfinite(update.norm)
         self._update = update
         self._run.begin_update(update)
-
-    def _measure(self, parameters: list[Tensor], scale: Tensor | None = None) -> Gradients:
-        if self._run.reads_late and scale is None and not self._run.wants_detail:
-            return Gradients.measure_on_device(parameters)
-        return Gradients.measure(parameters, 1.0 if scale is None else float(scale))
 
     @torch.compiler.disable
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:

@@ -16,7 +16,7 @@ from .calls import Call
 from .events import Backward, Events, Record, Update
 from .findings import Report, TrainingFault, listing
 from .hooks import readable
-from .tensors import parameter_names
+from .tensors import is_sharded, parameter_names
 
 _FIRST_INSPECTIONS = 5
 _EARLY_INSPECTIONS = (10, 25, 50)  # much goes wrong early
@@ -71,6 +71,7 @@ class Observer:
     ) -> None:
         self.model, self.optimizers, self.schedulers = model, list(optimizers), list(schedulers)
         self.plan = plan or Plan()
+        self.is_sharded = any(map(is_sharded, model.parameters()))
         self.step = updates_done + 1
         self.backwards = self.epochs_begun = 0
         self.is_epoch_start = False

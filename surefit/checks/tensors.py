@@ -70,7 +70,31 @@ def dense_values(tensor: Tensor) -> Tensor:
     """Of a sharded tensor, those that this process holds."""
     if tensor.is_sparse:
         return tensor.coalesce().values()
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return tensor.to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+
+
+def is_sharded(tensor: Any) -> bool:
+    return hasattr(tensor, "to_local")
+
+
+def own_part(whole: Tensor, mesh: Any) -> Tensor:
+    """The rows that FSDP gives to this process. There may be none."""
+    rows = -(-len(whole) // mesh.size())
+    return whole[rows * mesh.get_local_rank() :][:rows]
+
+
+def shard_of(whole: Tensor, mesh: Any) -> Tensor:
+    from torch.distributed.tensor import DTensor, Shard
+
+    part, strides = own_part(whole, mesh), torch.empty(whole.shape, device="meta").stride()
+    part = part.to(mesh.device_type, copy=True, memory_format=torch.contiguous_format)
+    return DTensor.from_local(part, mesh, [Shard(0)], shape=whole.shape, stride=strides)
+
+
+def sharded_like(value: Any, other: Any) -> Any:
+    """A whole tensor of the shape of a sharded one becomes its like. Anything else stays as it is."""
+    is_whole = isinstance(value, Tensor) and not is_sharded(value) and value.shape == other.shape
+    return shard_of(value, other.device_mesh) if is_whole and is_sharded(other) else value
 
 
 def on_device(number: Tensor | float, device: torch.device) -> Tensor:
@@ -94,12 +118,16 @@ def is_finite(tensor: Tensor) -> bool:
     return not tensor.is_floating_point() or bool(dense_values(tensor.detach()).isfinite().all())
 
 
-def norms_of(tensors: Iterable[Tensor]) -> list[float]:
+def norms_on_device(tensors: Iterable[Tensor]) -> Tensor:
     values = [dense_values(tensor.detach()) for tensor in tensors]
     if not values:
-        return []
+        return torch.zeros(0)
     norms = foreach("norm", [each.float() if each.dtype.itemsize < 4 else each for each in values])
-    return torch.stack([norm.to(norms[0].device) for norm in norms]).tolist()
+    return torch.stack([norm.to(norms[0].device) for norm in norms])
+
+
+def norms_of(tensors: Iterable[Tensor]) -> list[float]:
+    return norms_on_device(tensors).tolist()
 
 
 def gradient_norms(parameters: Iterable[Tensor]) -> dict[Tensor, float]:

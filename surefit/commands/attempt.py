@@ -32,6 +32,7 @@ from surefit.runs.report import only_warns, render, save_exhibits
 from surefit.runs.resuming import EarlierAttempt
 from surefit.runs.signals import Interrupted, StopRequests
 from surefit.runs.summary import Summary
+from surefit.sharding import evaluating
 from surefit.task import Task
 from surefit.task.clock import is_out_of_time
 
@@ -72,8 +73,9 @@ class Attempt:
         data, config = self.fit.datamodule, self.fit.resolved_config(self.trainer)
         fingerprint = fingerprint_of(data.splits) if isinstance(data, DataModule) else None
         self.earlier = EarlierAttempt(self.folder)
+        self.earlier.compare_processes(self.trainer.world_size)
         self.earlier.compare_config(config, self.fit.changes, self.trainer.strategy.root_device.type)
-        self.earlier.compare_data(fingerprint, self.trainer.world_size)
+        self.earlier.compare_data(fingerprint)
         require_same_base(self.fit.model, self.earlier.pretrained)
         self.checkpoints.metadata |= {"config": config, "fingerprint": fingerprint}
         self.checkpoints.has_ended = (
@@ -110,7 +112,7 @@ class Attempt:
         self.checkpoints.load_best(trainer)
         has_plain_targets = isinstance(task, Task) and task.has_plain_targets
         if has_plain_targets and isinstance(data, DataModule) and summary.metrics:
-            task.to(trainer.strategy.root_device)
+            trainer.strategy.model_to_device()
             if task.target_kind.chooses_threshold:
                 summary.metrics |= outcome.choose_threshold(trainer, task, data)
                 trainer.strategy.barrier()  # all have read the checkpoint
@@ -135,10 +137,10 @@ class Attempt:
         console.print(f"The run in {self.folder.path} is finished. {done}")
 
     def _save_exhibits(self) -> None:
-        if self.trainer.is_global_zero:
-            with only_warns("The report leaves out what the model does"):
-                model = self.fit.model.to(self.trainer.strategy.root_device)
-                save_exhibits(self.folder, model, self.fit.datamodule, self.tests)
+        with evaluating(self.trainer), only_warns("The report leaves out what the model does"):
+            if self.trainer.is_global_zero:
+                self.trainer.strategy.model_to_device()
+                save_exhibits(self.folder, self.fit.model, self.fit.datamodule, self.tests)
 
     def _report(self) -> None:
         if not self.trainer.is_global_zero:

@@ -122,7 +122,7 @@ class Experiment(LightningCLI):
             self.config.data, earlier.data_settings() if earlier else settings_of_net(self.config.model)
         )
         try:
-            with unwrapped_errors(), opening(self.config.trust):
+            with unwrapped_errors(), opening(self.config.trust, by_shard=self.loads_by_shard):
                 instantiators = [(self._build_data, LightningDataModule, True)]
                 self.config_init = self.parser.instantiate(self.config, instantiators=instantiators)
         except (ValueError, TypeError, ArgumentError) as error:
@@ -150,6 +150,10 @@ class Experiment(LightningCLI):
                     f"The model needs {size}, which the data does not give. A source of classes passes "
                     "classes=[…] to Splits, and surefit.data.Datasets takes --data.classes [a,b,c].",
                 )
+
+    @property
+    def loads_by_shard(self) -> bool:
+        return False
 
     def before_building(self) -> None:
         """Called when the config is known, before any data is read."""

@@ -20,10 +20,12 @@ from surefit.commands.trainer import as_list
 from surefit.data import DataModule
 from surefit.errors import require
 from surefit.printing import console
+from surefit.runs.building import import_class
 from surefit.runs.checkpoints import mode_of
 from surefit.runs.folder import RunFolder
 from surefit.runs.resuming import preprocessing_in
 from surefit.runs.signals import StopRequests
+from surefit.sharding import Sharded
 
 
 class Fit(Experiment):
@@ -45,6 +47,11 @@ class Fit(Experiment):
             "Under torchrun or srun, give --run_dir.",
         )
         processes.check_launch(vars(self.config.trainer))
+
+    @property
+    def loads_by_shard(self) -> bool:
+        path = getattr(self.config.trainer.strategy, "class_path", None)
+        return path is not None and issubclass(import_class(path), Sharded) and not self.config.init_from
 
     def instantiate_classes(self) -> None:
         self.before_building()

@@ -18,6 +18,7 @@ from lightning.pytorch.strategies import (
 
 from surefit.errors import InputError, require
 from surefit.lightning_internals import set_ddp_defaults, start_method_of
+from surefit.sharding import Sharded
 
 FOLDER_VARIABLE = "SUREFIT_RUN_DIR"  # tells the processes that Lightning starts where the run is
 _PARENT_VARIABLE = "SUREFIT_FIRST_PROCESS"
@@ -29,10 +30,17 @@ def strategy_for(options: dict[str, Any], model: LightningModule | None) -> Any:
     entry = dict(StrategyRegistry).get(strategy, {}) if isinstance(strategy, str) else {}
     kind, arguments = entry.get("strategy") or type(strategy), entry.get("init_params", {})
     name = strategy if isinstance(strategy, str) else kind.__name__
+    if isinstance(strategy, Sharded):
+        require(
+            model is None or model.automatic_optimization,
+            "A task that optimises by hand, as a GAN does, cannot be sharded. Use ddp.",
+        )
+        os.environ.setdefault(_PARENT_VARIABLE, str(os.getpid()))
+        return strategy
     require(
         not issubclass(kind, FSDPStrategy | DeepSpeedStrategy | ModelParallelStrategy),
         f"The strategy {name} is refused: clipping and weight decay would be wrong on its shards. Use ddp, "
-        "with --trainer.accumulate_grad_batches or LoRA to save memory.",
+        "or shard with --config configs/overlays/shard.yaml.",
     )
     require(
         not issubclass(kind, DDPStrategy)

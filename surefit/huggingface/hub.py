@@ -13,13 +13,15 @@ from surefit.errors import InputError, import_extra, require
 
 # Not arguments of a net, or a stranger's checkpoint could grant itself the trust.
 _trust: ContextVar[bool] = ContextVar("trust", default=False)
+_by_shard: ContextVar[bool] = ContextVar("by_shard", default=False)
 _records: ContextVar[tuple[Mapping[str, Any], ...]] = ContextVar("records", default=())
 
 
 @contextmanager
-def opening(trust: bool, records: Iterable[Mapping[str, Any]] = ()) -> Iterator[None]:
+def opening(trust: bool, records: Iterable[Mapping[str, Any]] = (), by_shard: bool = False) -> Iterator[None]:
     """Around building a model or its data. `records` are a checkpoint's, one for each pretrained model."""
     with ExitStack() as stack:
+        stack.callback(_by_shard.reset, _by_shard.set(by_shard))
         stack.callback(_trust.reset, _trust.set(trust))
         stack.callback(_records.reset, _records.set(tuple(records)))
         yield
@@ -32,7 +34,7 @@ class Source:
         self.library = import_extra("transformers", "text")
         records = [record for record in _records.get() if record["name"] == name]
         self._saved = max(records, key=lambda record: len(record["left_out"]), default=None)
-        folder = Path(name).expanduser()
+        folder, self.by_shard = Path(name).expanduser(), _by_shard.get()
         self.name, self.revision, self.is_saved = name, revision, bool(records)
         self.location = str(folder.resolve()) if folder.is_dir() else name
         if self._saved:
@@ -60,10 +62,13 @@ class Source:
         return tokenizer
 
     def model(self, auto_class: str, config: Any) -> tuple[Any, set[str]]:
-        """The model in fp32, and the names of the weights that its files did not give."""
+        """The model in fp32, and the names of the weights that its files did not give.
+
+        One that is to be sharded keeps the type of its files, so that they are only mapped, and not read.
+        """
         kind, options = (
             getattr(self.library, auto_class),
-            {"trust_remote_code": _trust.get(), "dtype": "float32"},
+            {"trust_remote_code": _trust.get(), "dtype": "auto" if self.by_shard else "float32"},
         )
         with self._explained():
             if self._saved and not self._saved["left_out"]:

@@ -2,10 +2,12 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from surefit.checks.distributed import gather
 from surefit.checks.findings import listing, log
-from surefit.checks.tensors import fingerprint
+from surefit.checks.tensors import fingerprint, is_sharded
 from surefit.errors import InputError, import_extra, require
 from surefit.huggingface.hub import Source, context_of, packed
 
@@ -54,7 +56,8 @@ class PretrainedTransformer(nn.Module):
         if not source.is_saved:
             _warn_of_random_body(name, model, new)
         loaded = [weight for key, weight in model.named_parameters() if key not in new]
-        self._as_loaded = dict(zip(loaded, map(int, fingerprint(loaded)), strict=True))
+        stored = _set_aside(model, loaded) if source.by_shard else {}
+        self._as_loaded = dict.fromkeys(loaded) if source.by_shard else _checksums(loaded)
         try:
             if activation_checkpointing:
                 model.activation_checkpointing_enable()
@@ -62,6 +65,9 @@ class PretrainedTransformer(nn.Module):
                 model = _with_adapters(model, auto_class, lora_rank, lora_alpha, lora_dropout, lora_targets)
         except ValueError as error:
             raise InputError(f"{name}: {error}") from error
+        for weight, values in stored.items():  # only now, or the adapters would follow them there
+            torch.utils.swap_tensors(weight, nn.Parameter(weight.to("meta"), weight.requires_grad))
+            vars(weight)["stored"] = values
         self.model: Any = model.train()
         self.register_load_state_dict_pre_hook(_keep_loaded_weights)
 
@@ -69,15 +75,38 @@ class PretrainedTransformer(nn.Module):
         """The frozen ones that are still as the model's files have them."""
         named = self.named_parameters(remove_duplicate=False)
         frozen = {key: p for key, p in named if not p.requires_grad and p in self._as_loaded}
-        sums = map(int, fingerprint(frozen.values()))
-        return {
-            key: p for (key, p), now in zip(frozen.items(), sums, strict=True) if now == self._as_loaded[p]
-        }
+        now = _checksums([p for p in frozen.values() if self._as_loaded[p] is not None])
+        changed = {key for key, p in frozen.items() if now.get(p) != self._as_loaded[p]}
+        if any(map(is_sharded, frozen.values())):
+            changed = changed.union(*gather(changed))
+        return {key: p for key, p in frozen.items() if key not in changed}
+
+    def on_sharded(self, replaced: Mapping[Tensor, Tensor]) -> None:
+        self._as_loaded = _checksums([replaced[p] for p in self._as_loaded if p in replaced])
 
     @staticmethod
     def data_settings(name: str, revision: str | None = None, **others: Any) -> dict[str, Any]:
         """It fills the data's unset arguments of these names."""
         return {"tokenizer": name, "revision": revision}
+
+
+def _checksums(weights: list[Tensor]) -> dict[Tensor, Any]:
+    sums = fingerprint(weights)
+    return dict(
+        zip(weights, torch.stack([each.long() for each in sums]).tolist() if sums else [], strict=True)
+    )
+
+
+def _set_aside(model: Any, loaded: list[Tensor]) -> dict[Tensor, Tensor]:
+    """Returns the mapped values of its body's weights, whose places then take no memory. The rest is fp32."""
+    parts = (model.base_model, model.get_output_embeddings())
+    stored = {
+        p: p.data for p in {p for part in parts if part is not None for p in part.parameters()} & {*loaded}
+    }
+    for weight in stored:
+        weight.data = torch.zeros(()).expand(weight.shape)
+    model.float()
+    return stored
 
 
 def _warn_of_random_body(name: str, model: Any, new: set[str]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from surefit.checks.tensors import is_sharded
 from surefit.errors import require
 from surefit.huggingface import PretrainedTransformer
 
@@ -42,7 +43,7 @@ def require_same_base(model: nn.Module, records: Mapping[str, Mapping[str, Any]]
     """Of a model that has just been built, before a checkpoint's weights go into it."""
     for path, part in pretrained_parts(model).items():
         if (record := records.get(path)) and record["left_out"]:
-            weights = part.state_dict()
+            weights = part.state_dict(keep_vars=True)
             revision = f" It was trained on --model.net.revision {record['revision']}." * bool(
                 record["revision"]
             )
@@ -56,5 +57,7 @@ def require_same_base(model: nn.Module, records: Mapping[str, Mapping[str, Any]]
 def _digest(weights: Iterable[Tensor]) -> str:
     digest = hashlib.sha256()
     for weight in weights:
+        weight = weight.stored.float() if hasattr(weight, "stored") else weight
+        weight = weight.detach().full_tensor() if is_sharded(weight) else weight  # type: ignore[attr-defined]
         digest.update(weight.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()

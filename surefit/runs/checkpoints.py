@@ -26,9 +26,12 @@ from surefit.runs import base_weights
 from surefit.runs.folder import FORMAT, RunFolder, write_atomically
 from surefit.runs.metrics_file import MetricsFile
 from surefit.runs.signals import Interrupted, StopRequests
+from surefit.sharding import Sharded, files
+from surefit.sharding.files import remove_shards, with_shards
 from surefit.task import Task
 
 _PRETRAINED_FORMAT = 2  # which names pretrained models, and may leave out their weights
+_SHARDED_FORMAT = 3  # whose sharded tensors are in a folder beside it
 # With several sets, Lightning adds the number of each to what a step logs.
 _USUAL_MONITORS = ("val/loss", "val_loss", "val/loss/dataloader_idx_0", "val_loss/dataloader_idx_0")
 
@@ -152,7 +155,13 @@ class Checkpoints(Callback, Checkpoint):
 
     def load_best(self, trainer: Trainer) -> None:
         """Not through ckpt_path, which would also turn the callbacks back to that moment."""
-        trainer.lightning_module.load_state_dict(read_checkpoint(self.folder.best)["state_dict"])
+        checkpoint = read_checkpoint(self.folder.best) | {"optimizer_states": []}
+        mesh = (
+            trainer.strategy.device_mesh["data_parallel"] if isinstance(trainer.strategy, Sharded) else None
+        )
+        trainer.lightning_module.load_state_dict(
+            with_shards(checkpoint, self.folder.best, mesh)["state_dict"]
+        )
 
     def keep_in_best(self, trainer: Trainer, task: Task) -> None:
         """What the task has learned of its targets since that checkpoint was written."""
@@ -200,6 +209,7 @@ class Checkpoints(Callback, Checkpoint):
         hardware = {"device": trainer.strategy.root_device.type, "precision": trainer.precision}
         self._base.leave_out(checkpoint)
         version = _PRETRAINED_FORMAT if base_weights.KEY in checkpoint else FORMAT
+        version = _SHARDED_FORMAT if isinstance(trainer.strategy, Sharded) else version
         checkpoint["surefit"] = {"format": version, **self.metadata, **hardware, "has_ended": self.has_ended}
         checkpoint["surefit"]["can_resume"] = self._saving == self.folder.last  # others are taken mid-step
         checkpoint["surefit"]["monitor"] = self.monitor
@@ -242,15 +252,23 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         torch.save(checkpoint, content)
         try:
             Path(path).parent.mkdir(parents=True, exist_ok=True)
-            return write_atomically(Path(path), content.getbuffer())
+            write_atomically(Path(path), content.getbuffer())
+            return remove_shards(Path(path), kept=checkpoint)
         except OSError as error:
             raise InputError(
                 f"Cannot write {path}: {error.strerror}. Any earlier checkpoint is whole."
             ) from error
 
+    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return with_shards(super().load_checkpoint(path, *args, **kwargs), Path(path))
+
+    def remove_checkpoint(self, path: Any) -> None:
+        super().remove_checkpoint(path)
+        remove_shards(Path(path), kept={})
+
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    """Reads a checkpoint of this project, and runs no code from it."""
+    """Reads a checkpoint of this project, and runs no code from it. Shards are left to `with_shards`."""
     require(path.exists(), f"{path} is missing. Restore it, or train again with another --run_dir.")
     try:
         with zipfile.ZipFile(path) as archive:  # torch would load flipped bits without a word
@@ -266,9 +284,11 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     )
     written = checkpoint["surefit"]["format"]
     require(
-        written <= _PRETRAINED_FORMAT,
-        f"{path} has format {written}, and this version reads up to {_PRETRAINED_FORMAT}. Upgrade.",
+        written <= _SHARDED_FORMAT,
+        f"{path} has format {written}, and this version reads up to {_SHARDED_FORMAT}. Upgrade.",
     )
+    if files.KEY in checkpoint:
+        files.folder_of(checkpoint, path)
     return checkpoint
 
 

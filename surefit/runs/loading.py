@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from lightning import LightningDataModule, LightningModule
 
+from surefit.callbacks import recovery
 from surefit.checks.findings import log
 from surefit.checks.randomness import preserved_randomness
 from surefit.data import DataModule
@@ -15,6 +16,8 @@ from surefit.runs import base_weights
 from surefit.runs.building import build_data, build_model
 from surefit.runs.checkpoints import read_checkpoint
 from surefit.runs.folder import RunFolder
+from surefit.sharding.files import KEY as SHARDS
+from surefit.sharding.files import with_shards
 from surefit.task import Task
 
 
@@ -62,7 +65,9 @@ class SavedRun:
         with preserved_randomness(torch.device("cpu")), opening(self.trust, self._pretrained.values()):
             model = build_model(self.metadata["model"], self.trust)
         base_weights.require_same_base(model, self._pretrained)
-        model.on_load_checkpoint(self.checkpoint)
+        unused = {"optimizer_states": [], recovery.KEY: []} if SHARDS in self.checkpoint else {}
+        checkpoint = with_shards(self.checkpoint | unused, self.path)
+        model.on_load_checkpoint(checkpoint)
         if isinstance(model, Task):
             model.target_kind.restore(self.metadata.get("targets", {}))
             if model.target_kind.lacks_threshold:
@@ -72,7 +77,7 @@ class SavedRun:
                     self.path,
                 )
         try:
-            model.load_state_dict(self.checkpoint["state_dict"])
+            model.load_state_dict(checkpoint["state_dict"])
         except RuntimeError as error:
             detail = str(error).splitlines()[-1].strip()[:300]
             raise InputError(

@@ -15,6 +15,7 @@ from surefit.checks.rules.baseline import judge
 from surefit.checks.tensors import length_of, map_tensors
 from surefit.data import DataModule
 from surefit.data.targets import spread, targets_in, targets_of
+from surefit.sharding import evaluating
 from surefit.task import Task
 from surefit.task.losses import MeanLoss
 from surefit.task.ranking import ranks_better_than_chance
@@ -28,7 +29,8 @@ def choose_threshold(trainer: Trainer, task: Task, data: DataModule) -> dict[str
     """On the first validation set. Returns the validation metrics under that threshold."""
     kind, metrics = task.target_kind, dict[str, float]()
     for index, (name, dataset) in enumerate(data.splits.sets_of("val").items()):
-        predictions, targets = _predictions(task, dataset, data, _MOST_FOR_A_THRESHOLD)
+        with evaluating(trainer):
+            predictions, targets = _predictions(task, dataset, data, _MOST_FOR_A_THRESHOLD)
         if index == 0:
             kind.choose_threshold(predictions, targets)
             kind.restore(trainer.strategy.broadcast(kind.learned))
@@ -45,14 +47,14 @@ def compare_with_baseline(trainer: Any, task: Task, data: DataModule) -> None:
     if not trainer.strategy.broadcast(report is not None) or dataset is None:
         return
     is_one_number = isinstance(kind, Numbers) and isinstance(kind.learned.get("mean"), float)
-    if report is not None and (
-        is_one_number or (isinstance(kind, Classes) and kind.learned.get("is_one_a_sample"))
-    ):
-        predictions, targets = _predictions(task, dataset, data, _MOST_SAMPLES)
-        answers = predictions.flatten() if is_one_number else kind.decided(predictions).argmax(dim=1)
-        verdict = judge(answers.double(), targets.flatten().double(), kind.learned.get("mean"))
-        if verdict and not (kind.chooses_threshold and ranks_better_than_chance(predictions, targets)):
-            report.add("no-better-than-baseline", trainer.global_step, *verdict)
+    can_judge = is_one_number or (isinstance(kind, Classes) and kind.learned.get("is_one_a_sample"))
+    with evaluating(trainer):
+        if report is not None and can_judge:
+            predictions, targets = _predictions(task, dataset, data, _MOST_SAMPLES)
+            answers = predictions.flatten() if is_one_number else kind.decided(predictions).argmax(dim=1)
+            verdict = judge(answers.double(), targets.flatten().double(), kind.learned.get("mean"))
+            if verdict and not (kind.chooses_threshold and ranks_better_than_chance(predictions, targets)):
+                report.add("no-better-than-baseline", trainer.global_step, *verdict)
     share_findings(reports)
 
 

@@ -15,11 +15,13 @@ from surefit.runs.checkpoints import read_checkpoint
 from surefit.runs.folder import RunFolder
 
 _LENGTHS = ("trainer.max_epochs", "trainer.max_steps", "trainer.max_time")
+_BATCH = ("data.batch_size", "trainer.accumulate_grad_batches")  # may change with the number of processes
 # These leave the weights as they would have been. The data and the processes are compared apart.
 _HARMLESS = (
     *("data.num_workers", "data.eval_batch_size", "data.path", "guards.*", "checkpoints.every_minutes"),
     *("trainer.log_every_n_steps", "trainer.logger*", "trainer.enable_*", "trainer.profiler*"),
-    *("trainer.num_sanity_val_steps", "trainer.accelerator", "trainer.devices"),
+    *("trainer.num_sanity_val_steps", "trainer.accelerator", "trainer.devices", "trainer.num_nodes"),
+    *("trainer.strategy*", "trainer.inference_mode"),
     *("data.test_path", "data.revision", "model.net.revision", "model.net.self_contained"),
 )
 
@@ -60,7 +62,8 @@ class EarlierAttempt:
         self.record = checkpoint.get("surefit", {})
         self.pretrained = checkpoint.get(base_weights.KEY, {})
         self.step, self.epoch = checkpoint.get("global_step", 0), checkpoint.get("epoch", 0)
-        self.processes = len(checkpoint.get("positions", []))
+        self.positions = checkpoint.get("positions", [])
+        self.has_other_processes = False
         self.logged_steps = self.record["logged_steps"] if self.exists else 0
         self.changes: list[str] = []
         self.is_lengthened = False
@@ -85,7 +88,7 @@ class EarlierAttempt:
             if key.startswith("trainer.") and key.split(".")[1].split("[")[0] not in config["trainer"]:
                 continue  # Lightning has dropped this argument
             change = f"{key} was {before.get(key)} and is now {now.get(key)}"
-            is_sound = key in _LENGTHS or is_harmless(key)
+            is_sound = key in _LENGTHS or is_harmless(key) or (key in _BATCH and self.has_other_processes)
             is_sound |= key == "trainer.precision" and device != self.record["device"]  # which may lack it
             (self.changes if is_sound else refused).append(change)
             self.is_lengthened |= key in _LENGTHS
@@ -103,7 +106,7 @@ class EarlierAttempt:
                 f"it can only be made longer than that: {'; '.join(self.changes)}.",
             )
 
-    def compare_data(self, fingerprint: dict[str, str] | None, processes: int) -> None:
+    def compare_data(self, fingerprint: dict[str, str] | None) -> None:
         if not self.exists:
             return
         before, now = self.record["fingerprint"] or {}, fingerprint or {}
@@ -117,10 +120,13 @@ class EarlierAttempt:
             f"The data has changed since the run in {self.folder.path} began: {'; '.join(changed[:1])}."
             "\nRestore it to go on with that run, or choose another --run_dir.",
         )
+
+    def compare_processes(self, processes: int) -> None:
+        self.has_other_processes = self.exists and processes != len(self.positions)
         require(
-            processes == self.processes,
-            f"The run in {self.folder.path} had {self.processes} processes, and cannot go on with "
-            f"{processes}.",
+            not (self.has_other_processes and self.positions[0]["batch"]) or self.positions[0].get("place"),
+            f"The run in {self.folder.path} had {len(self.positions)} processes, and its loader does not say "
+            f"which samples of the epoch are done. It cannot go on with {processes} before that epoch ends.",
         )
 
 
@@ -131,7 +137,9 @@ def preprocessing_in(folder: RunFolder, data: dict[str, Any], name: str) -> dict
         before, now = (
             dict(flatten(each, "data")) for each in (checkpoint["surefit"]["config"]["data"], data)
         )
-        is_same_data = all(is_same(value, now.get(key)) or is_harmless(key) for key, value in before.items())
+        is_same_data = all(
+            is_same(value, now.get(key)) or is_harmless(key) or key in _BATCH for key, value in before.items()
+        )
         if is_same_data and checkpoint["global_step"]:
             return dict(checkpoint[name]["preprocessing"])
     return {}

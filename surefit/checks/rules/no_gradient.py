@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -76,11 +77,15 @@ class NoGradient(Rule):
 
     def after_backward(self, backward: Backward) -> None:
         """Not at the update: a loop may hold a layer still by dropping its gradient."""
+        if not self.run.is_sharded:
+            self._note_gradients(lambda p: is_zero(p.grad))
+
+    def _note_gradients(self, has_zeros: Callable[[Any], bool]) -> None:
         for layer, parameters in list(self._waiting.items()):
-            gradients = [p.grad for p in parameters if p.grad is not None]
-            if gradients and layer not in self._reported:
+            reached = [p for p in parameters if p.grad is not None]
+            if reached and layer not in self._reported:
                 self._fates[layer] = "zeros"
-            if (self.run.is_inspecting or layer not in self._reported) and not all(map(is_zero, gradients)):
+            if (self.run.is_inspecting or layer not in self._reported) and not all(map(has_zeros, reached)):
                 self._reached.add(layer)
                 del self._waiting[layer]
         if self._reported and self._reached.issuperset(self._reported):
@@ -96,6 +101,8 @@ class NoGradient(Rule):
             self.close()
 
     def before_update(self, update: Update) -> None:
+        if self.run.is_sharded:  # one shard of a gradient can be all zeros
+            self._note_gradients(lambda p: not (update.gradients.by_parameter or {}).get(p))
         if self._trace is not None:
             self._read_trace(self._trace)
         if not (self._waiting or self._has_constant) or not update.parameters or not update.is_applied:
@@ -142,12 +149,14 @@ class NoGradient(Rule):
         if trace.error is not None:
             raise trace.error
         behind_cuts = set(graph.leaves(graph.nodes_under(*(cut.node for cut in trace.cuts))))
+        with_graph = set(map(graph.weight_of, trace.with_graph))
+        without_graph = {graph.weight_of(p): use for p, use in trace.without_graph.items()}
         for layer, parameters in self._waiting.items():
             if self._fates.get(layer) == "zeros":
                 continue
-            if not trace.with_graph.isdisjoint(parameters):
+            if not with_graph.isdisjoint(parameters):
                 self._fates[layer] = "unused" if behind_cuts.isdisjoint(parameters) else "cut"
-            elif uses := [trace.without_graph[p] for p in parameters if p in trace.without_graph]:
+            elif uses := [without_graph[p] for p in parameters if p in without_graph]:
                 self._fates[layer] = "checkpointed" if any(uses) else "cut"
 
     def _check_terms(self, trace: FlowTrace, sums: list[graph.Node], backward: Backward) -> None:

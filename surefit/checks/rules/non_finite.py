@@ -104,7 +104,7 @@ class NonFinite(Rule):
             is_loss_sound
             and update.clip is None
             and update.scale is None
-            and not _non_finite(update.optimizer)
+            and not (self.run.is_sharded or _non_finite(update.optimizer))
         ):
             return  # only the norm overflowed, and nothing depends on it
         if is_loss_sound and update.scale is not None:
@@ -288,8 +288,8 @@ class NonFinite(Rule):
         self._stop("non-finite-data", describe_values(path, tensor, batch), DATA_FIX, path, passes)
 
     def _locate(self, code: str, find: Any, passes: list[Pass]) -> Origin | None:
-        """A replay leaves gradients behind, so only a run that is about to stop gets one."""
-        if not (self.report.wants(code) and self.report.stops(code)):
+        """A replay leaves gradients behind, so only a run that is about to stop gets one. Shards get none."""
+        if not (self.report.wants(code) and self.report.stops(code)) or self.run.is_sharded:
             return None
         with self.run.paused():
             for forward in passes:

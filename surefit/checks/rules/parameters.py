@@ -139,10 +139,13 @@ class WeightsNotUpdating(Rule):
                     "The learning rate was 0",
                     "set a learning rate above 0, and check what the schedule returns.",
                 )
-        elif self.run.is_inspecting and update.norm > 0:
+        elif self.run.is_inspecting and update.norm > 0 and not self._has_idle_shards(update):
             self._before = fingerprint(update.parameters)
         elif self._stalled:
             self._recover(update.optimizer)
+
+    def _has_idle_shards(self, update: Update) -> bool:
+        return self.run.is_sharded and all(is_zero(p.grad) for p in update.parameters)  # type: ignore[arg-type]
 
     def after_update(self, update: Update) -> None:
         before, self._before = self._before, None

@@ -76,8 +76,11 @@ class RepeatedRandomness(Rule):
             )
 
     def _compare_processes(self, read: Read, inputs: list[Tensor]) -> None:
-        # The shards of one model do take the same batch.
-        if not is_shared() or any(hasattr(p, "to_local") for p in self.run.model.parameters()):
+        # Under tensor parallelism the shards of one model do take the same batch. Our loaders never have it.
+        is_ours = any(
+            hasattr(each, "dealing") for each in (*read.samplers, getattr(read.loader, "dataset", None))
+        )
+        if not is_shared() or (self.run.is_sharded and not is_ours):
             return
         if self._posted is None and _is_telling(inputs):
             digest = hashlib.sha256(repr([each.tolist() for each in inputs]).encode()).hexdigest()

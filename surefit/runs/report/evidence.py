@@ -46,7 +46,7 @@ def save_exhibits(folder: RunFolder, task: LightningModule, data: LightningDataM
     if not (sets := data.splits.sets_of(split)):
         return
     set_name, dataset = next(iter(sets.items()))
-    with torch.inference_mode():
+    with torch.no_grad():
         indices, (inputs, predictions, targets) = _evaluate(task.eval(), dataset, data)
         names = data.sample_names.get(set_name)
         named = [names[index] if names else f"sample {index}" for index in indices]
