@@ -19,6 +19,7 @@ import torch
 
 from benchmarks.harness import print_table
 from src.train import main as surefit
+from surefit.sharding.files import with_shards
 from tests.samples import orchard, write_images
 
 CONFIGS = Path(__file__).parents[1] / "configs"
@@ -43,7 +44,16 @@ SCENARIOS = {
 
 # Each process is forked from a server that has done the imports, which saves seconds on every start.
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["surefit.commands.fit", "sklearn.datasets", "timm", "torch.utils.tensorboard"])
+FORKS.set_forkserver_preload(
+    [
+        "surefit.commands.fit",
+        "sklearn.datasets",
+        "timm",
+        "torch.utils.tensorboard",
+        "torch.distributed.fsdp",
+        "torch.distributed.checkpoint",
+    ]
+)
 
 
 def write_data(folder):
@@ -81,7 +91,7 @@ def _process(arguments, environment, log):
 class Job:
     """A command in one process, or in several that are started as torchrun would."""
 
-    def __init__(self, arguments, processes, log):
+    def __init__(self, arguments, processes, log, environment=None):
         ranks = [{}]
         if processes > 1:
             arguments = [*arguments, "--trainer.devices", str(processes)]
@@ -90,7 +100,10 @@ class Job:
                 shared | {"WORLD_SIZE": str(processes), "LOCAL_RANK": str(rank)} for rank in range(processes)
             ]
         self.log = log
-        self.members = [FORKS.Process(target=_process, args=(arguments, rank, log)) for rank in ranks]
+        self.members = [
+            FORKS.Process(target=_process, args=(arguments, rank | (environment or {}), log))
+            for rank in ranks
+        ]
         for member in self.members:
             member.start()
 
@@ -129,7 +142,9 @@ def outcome_of(run_dir):
     summary = json.loads(Path(run_dir, "summary.json").read_text())
     outcome = {key: summary[key] for key in ("status", "steps", "samples", "metrics")}
     for name in ("last", "best"):
-        weights = torch.load(Path(run_dir, "checkpoints", f"{name}.ckpt"))["state_dict"]
+        weights = with_shards(torch.load(path := Path(run_dir, "checkpoints", f"{name}.ckpt")), path)[
+            "state_dict"
+        ]
         outcome[name] = {key: value.flatten().tolist() for key, value in weights.items()}
     rows = list(csv.DictReader(Path(run_dir, "metrics.csv").read_text().splitlines()))
     return outcome | {"rows": [(row["step"], row.get("val/loss"), row.get("lr")) for row in rows]}

@@ -103,7 +103,9 @@ def fit(task, folder, seed, *flags):
 def shortfall(summary, twin):
     """The metric, and how much worse the run is by it: in accuracy, or as a share of the loss."""
     name = "accuracy" if "test/accuracy" in twin["metrics"] else "loss"
-    own, healthy = (each["metrics"].get(f"test/{name}") for each in (summary, twin))
+    own, healthy = (
+        each["metrics"].get(f"test/{name}", each["metrics"].get(f"val/{name}")) for each in (summary, twin)
+    )
     if summary["status"] != "finished" or own is None:
         return name, float("inf")
     return name, healthy - own if name == "accuracy" else own / healthy - 1

@@ -165,5 +165,19 @@ class StopsAt(lightning.Callback):
     step = None  # set on the class, so that a run and its twin have one config
 
     def on_train_batch_end(self, trainer, *_):
-        if trainer.global_step == self.step:
+        if str(trainer.global_step) == os.environ.get("STOP_AT", str(self.step)):
             signal.raise_signal(signal.SIGTERM)
+
+
+class ForbidsSearching(lightning.Callback):
+    def on_train_end(self, trainer, pl_module):
+        assert not trainer.strategy.model.find_unused_parameters
+
+
+class WithSpare(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.used, self.spare = nn.Linear(3, 3), nn.Linear(3, 3)
+
+    def forward(self, inputs):
+        return self.used(inputs)

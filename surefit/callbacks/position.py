@@ -24,6 +24,7 @@ from surefit.lightning_internals import (
 )
 
 _RANK_STRIDE = 1_000_003
+_FIRST = -2  # the key of a loader's state at the start of the epoch
 
 
 class Position(Callback):
@@ -89,13 +90,7 @@ class Position(Callback):
         if resumed:
             _keep_place_in_schedule(trainer, resumed, done)
         if self._loader_states is not None:
-            state = resumed.get("loader") if self._is_cut_as_before(dealer, done) else None
-            if state is not None:
-                loader.load_state_dict(state)  # type: ignore[union-attr]
-                unread = 0
-            elif not resumed and trainer.current_epoch:  # it may carry something over, such as its epoch
-                state = loader.state_dict()  # type: ignore[union-attr]
-            self._loader_states = {done: state}
+            unread = self._resume_loader(trainer, resumed, done, unread)
         return done, unread, done > unread or (dealer is not None and dealer.dealing.first_sample > 0)
 
     def _note_loader_state(self, trainer: Any) -> None:
@@ -104,9 +99,19 @@ class Position(Callback):
             self._loader_states.pop(self._batch - 1, None)
             self._loader_states.setdefault(batches_fetched(trainer), trainer.train_dataloader.state_dict())
 
-    def _is_cut_as_before(self, dealer: Any, batch: int) -> bool:
-        place = (self._resumed or {}).get("place")
-        return place is None or dealer.place(batch) == place
+    def _resume_loader(self, trainer: Any, resumed: dict[str, Any], done: int, unread: int) -> int:
+        """From its state at this batch, or else at the epoch's start. Returns the batches to read again."""
+        loader, place = trainer.train_dataloader, resumed.get("place")
+        if resumed:
+            has_same_workers = resumed.get("workers") == getattr(loader, "num_workers", 0)
+            first, state = resumed["loader"] if has_same_workers else (None, None)
+            state = state if place is None or _dealer_of(loader).place(done) == place else None
+            if state or first:
+                loader.load_state_dict(state or first)
+        else:  # it may carry something over, such as its epoch
+            first = state = loader.state_dict() if trainer.current_epoch else None
+        self._loader_states = {_FIRST: first, done: state}
+        return 0 if state else unread
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -138,7 +143,8 @@ class Position(Callback):
             "at_epoch_start": self._at_epoch_start,
             "now": _capture(trainer),
             "place": dealer.place(self._batch) if dealer is not None and in_epoch else None,
-            "loader": (self._loader_states or {}).get(self._batch) if in_epoch else None,
+            "loader": [(self._loader_states or {}).get(key) for key in (_FIRST, self._batch)],
+            "workers": getattr(trainer.train_dataloader, "num_workers", 0),
             "updates_an_epoch": _updates_an_epoch(trainer),
         }
         checkpoint["positions"] = gather(own)

@@ -23,6 +23,7 @@ from surefit.lightning_internals import retry_fit_with
 
 _CURABLE = (*CODES, "diverging", "loss-spike", "loss-at-chance")
 _LONGEST_STRETCH, _LONGEST_FINITE_STRETCH = 1000, 100  # updates
+_STATISTICS = "non-finite-statistics"
 KEY = "good_states"  # in a checkpoint
 
 
@@ -139,18 +140,31 @@ class Recovery(Guard):
         """Whether the present weights may be damaged, and must not be saved. Every process must ask."""
         if self._vitals is None or not self._can_try:
             return False
-        return self._read().is_in_doubt or any(each.code != "non-finite-data" for each in self._under_way())
+        return (
+            self.has_blown_up()
+            or self._health.is_in_doubt
+            or any(each.code != "non-finite-data" for each in self._under_way())
+        )
 
     def has_blown_up(self) -> bool:
         """Less cautious: one odd update must not cost a healthy run its best checkpoint."""
-        return self._vitals is not None and self._can_try and self._read().is_blowing_up
+        if self._vitals is None or not self._can_try:
+            return False
+        return self._read().is_blowing_up or not self._vitals.are_statistics_sound()
 
     def _read(self) -> Health:
         self._vitals.run.flush()
         return self._vitals.read()
 
     def _judge(self) -> None:
-        if self._can_try and self._read().verdict and self._state_for(self._health.verdict, "data"):
+        if not self._can_try:
+            return
+        health = self._read()
+        if self._vitals.are_statistics_sound():
+            health.sound_until = self._vitals.run.reported_step
+        else:  # the replay will show which update it was
+            health.verdict = health.verdict or BlowUp(_STATISTICS, health.sound_until + 1)
+        if health.verdict and self._state_for(health.verdict, "data"):
             raise _BlownUp
 
     def _at_batch_start(self, trainer: Trainer, batch_idx: int) -> None:
@@ -195,21 +209,32 @@ class Recovery(Guard):
             each
             for each in self._done
             if each.step + has_begun < run.step + len(run.optimizers)
-            and run.step < each.step + each.skipped + len(run.optimizers)
+            and (run.step < each.step + each.skipped + len(run.optimizers) or self._is_searching(each))
             and (each.skipped or not has_begun)
         ]
+
+    def _is_searching(self, each: Recovered) -> bool:
+        """For the update that ruined the statistics. It is among those that were thrown away."""
+        return (
+            each.code == _STATISTICS
+            and not each.skipped
+            and self._vitals.run.step <= each.back_to + each.extra_updates
+        )
 
     def _screen(self, update: Update) -> bool:
         """Whether to leave it out. On good weights, the batches that did the damage stand out."""
         run, health, loss = self._vitals.run, self._read(), self._vitals.loss_of(update)
         is_finite = math.isfinite(loss + (0 if update.scale else update.norm))
         stretches = [each for each in self._under_way() if each.step <= run.step]
-        if is_finite:
+        if is_finite and self._vitals.are_statistics_sound():
             stands_out = health.stands_out(loss, update.norm if math.isfinite(update.norm) else 0.0)
-            stretches = [each for each in stretches if each.code != "non-finite-data" and stands_out]
+            stretches = [
+                each for each in stretches if each.code not in ("non-finite-data", _STATISTICS) and stands_out
+            ]
         if not stretches or (length := run.step - stretches[0].step + 1) > self._longest_stretch():
             return False
         for each in stretches:
+            each.step = run.step if self._is_searching(each) else each.step
             each.skipped = max(each.skipped, run.step - each.step + 1)
             each.flag = self._flag_for(each)
         if length == _LONGEST_FINITE_STRETCH:
@@ -219,7 +244,7 @@ class Recovery(Guard):
     def _longest_stretch(self) -> float:
         """Bad data that never ends is no accident, and stops the run."""
         plan = self._vitals.run.plan
-        return min(_LONGEST_STRETCH, (plan.updates_per_epoch or math.inf) - 1, (plan.updates or math.inf) / 2)
+        return min(_LONGEST_STRETCH, (plan.updates or math.inf) / 2)
 
     def _doubt_the_data(self, stretch: Recovered) -> None:
         """If every batch stands out, the weights were damaged before. Unless a lower rate changed nothing."""

@@ -105,28 +105,43 @@ class Jump:
 
 @dataclass
 class Collapse:
-    """A loss that is at chance, after it has been well below that or far above.
+    """A loss that is back near chance. Without classes, chance is the first loss.
+
+    A run that has never left it may have wrong labels or a low rate, which going back would not cure.
 
     Attributes:
+        lowest: The lowest mean of a few losses.
+        highest_norm: The highest level of the gradient norm.
         since: The update from which it has been there.
     """
 
     chance: float | None = None
-    recent: list[float] = field(default_factory=list)
-    has_left: bool = False
+    first: Point | None = None
+    recent: list[Point] = field(default_factory=list)
+    lowest: float = math.inf
+    highest_norm: float = 0.0
+    has_overshot: bool = False
     since: int | None = None
     held: int = 0
 
     def add(self, point: Point) -> None:
-        if self.chance is None:
-            return
-        self.recent = [*self.recent[1 - _COLLAPSE_HELD :], point[1]]
-        is_below = len(self.recent) == _COLLAPSE_HELD and fmean(self.recent) < 0.7 * self.chance
-        self.has_left |= is_below or median(self.recent[-_LEVEL:]) > 2 * max(self.chance, self.recent[0])
-        if self.has_left and fmean(self.recent[-_BEFORE:]) > 0.9 * self.chance:
-            self.since, self.held = self.since or point[0], self.held + 1
-        else:
-            self.since, self.held = None, 0
+        self.first = self.first or point
+        self.recent = [*self.recent[1 - _BEFORE :], point]
+        losses = [each[1] for each in self.recent]
+        level, norm = sum(losses) / len(losses), median(each[2] for each in self.recent[-_LEVEL:])
+        self.highest_norm = max(self.highest_norm, norm)
+        chance = self.chance or self.first[1]
+        has_burnt_out = self.highest_norm > 10 * max(self.first[2], norm)
+        is_there = (
+            chance > 0 and level > 0.85 * chance and (has_burnt_out or self.has_overshot or bool(self.since))
+        )
+        if self.chance and len(losses) == _BEFORE:
+            # Among many means, the lowest is low by luck too.
+            self.lowest = min(self.lowest, level + (max(losses) - min(losses)) / 2)
+            is_there |= self.lowest < 0.85 * chance and level > (self.lowest + chance) / 2
+        if self.chance and min(losses[-3:]) > 2 * max(chance, self.first[1]):
+            self.has_overshot = True
+        self.since, self.held = (self.since or point[0], self.held + 1) if is_there else (None, 0)
 
 
 @dataclass
@@ -147,6 +162,8 @@ class Health:
     recent: list[Point] = field(default_factory=list)
     climbs_since: int | None = None
     verdict: BlowUp | None = None
+    was_alive: bool = False  # most ReLUs, at the first update
+    sound_until: int = 0  # the update up to which the statistics of BatchNorm were finite
 
     def add(self, point: Point, optimizer: int = 0) -> None:
         if self.verdict is not None:
@@ -162,6 +179,18 @@ class Health:
         has_climbed = self.climbs_since and step >= self.climbs_since + CLIMB_HELD
         if has_climbed or self.jump.has_held(JUMP_HELD) or self.collapse.held >= _COLLAPSE_HELD:
             self.conclude()
+
+    def note_units(self, step: int, are_dead: bool) -> None:
+        """Whether most ReLUs of some layer are off. That is a collapse if they died, and the loss is poor."""
+        self.was_alive |= not are_dead and len(self.recent) <= 1
+        losses = [each[1] for each in self.recent[-_BEFORE:]]
+        if (
+            are_dead
+            and self.was_alive
+            and len(losses) == _BEFORE
+            and fmean(losses) > (self.loss.first or 0) / 2 > 0
+        ):
+            self.verdict = self.verdict or self.blow_up("dead-units", max(1, step - _LOOK_BACK))
 
     def conclude(self) -> None:
         """With less evidence, as at the end of a run."""

@@ -136,7 +136,7 @@ class Experiment(LightningCLI):
             self.model.study(self.datamodule)
         self.monitor = monitor_for(self.config.checkpoints.monitor, self.config.checkpoints.mode, self.model)
 
-    def _build_data(self, kind: type, *args: Any, **kwargs: Any) -> SimpleNamespace:
+    def _build_data(self, kind: type, /, *args: Any, **kwargs: Any) -> SimpleNamespace:
         """The parser gets the sizes alone. For a missing one it prints the data, which builds loaders."""
         data = self.datamodule = kind(*args, **kwargs)
         self.before_loading(data)

@@ -297,7 +297,7 @@ class DataModule(LightningDataModule):
             )
         if isinstance(dataset, IterableDataset):
             training["divide_stream"] = self.divide_streams
-            training["first_samples"] = self._preview.taken if dataset is self.splits.train else ()
+            training["preview"] = self._preview if dataset is self.splits.train else None
         return self.loader_for(dataset, batch_size, self.num_workers, seed=self._seed, **training)
 
     def loader_for(

@@ -23,7 +23,7 @@ from torch.utils.data import (
 from surefit.checks.findings import log
 from surefit.checks.randomness import seeded
 from surefit.data.sampling import HOLE, Dealing, EpochSampler, mix
-from surefit.data.streams import SizedStreamBatches, StreamBatches, has_state
+from surefit.data.streams import Preview, SizedStreamBatches, StreamBatches, has_state
 from surefit.data.workers import start_worker, usable_cores
 from surefit.errors import require
 
@@ -44,7 +44,7 @@ def make_loader(
     collate: _Collate | None = None,
     batches_an_update: int = 1,
     divide_stream: bool = False,
-    first_samples: Sequence[Any] = (),
+    preview: Preview | None = None,
 ) -> DataLoader:
     """A training loader if `augment` is given, and otherwise one that keeps every sample.
 
@@ -65,7 +65,7 @@ def make_loader(
     dealing, is_training = Dealing(batch_size, batches_an_update), augment is not None
     if isinstance(dataset, IterableDataset):
         kind = SizedStreamBatches if isinstance(dataset, Sized) else StreamBatches
-        batches = kind(dataset, finish.collated, dealing, seed, is_training, divide_stream, first_samples)
+        batches = kind(dataset, finish.collated, dealing, seed, is_training, divide_stream, preview)
         loader = _stateful_loader() if is_training and has_state(dataset) else DataLoader
         return loader(batches, batch_size=None, collate_fn=_as_is, **options)
 

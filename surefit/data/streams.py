@@ -3,7 +3,7 @@
 import copy
 import random
 import re
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any
@@ -28,11 +28,13 @@ class Preview:
 
     Attributes:
         taken: Those that a stream which cannot begin again has given away. Training starts with them.
+        first_state: That of a stream which has one, for whenever the first epoch begins.
     """
 
     def __init__(self, stream: IterableDataset) -> None:
         self._stream = stream
         self.taken: list[Any] = []
+        self.first_state = copy.deepcopy(stream.state_dict()) if has_state(stream) else None  # type: ignore[attr-defined]
 
     def first(self, count: int) -> list[Any]:
         if self.taken:
@@ -44,15 +46,16 @@ class Preview:
         return samples
 
     def _read(self, count: int) -> list[Any]:
-        stream: Any = copy.copy(self._stream)  # it may count its epochs, or its place
-        vars(stream).update(
-            {k: copy.deepcopy(v) for k, v in vars(stream).items() if isinstance(v, _GENERATORS)}
-        )
-        state = copy.deepcopy(stream.state_dict()) if has_state(stream) else None
+        stream: Any = self._stream
+        if self.first_state is None:
+            stream = copy.copy(stream)  # it may count its epochs, or its place
+            vars(stream).update(
+                {k: copy.deepcopy(v) for k, v in vars(stream).items() if isinstance(v, _GENERATORS)}
+            )
         with preserved_randomness(torch.device("cpu")):
             samples = list(islice(stream, count))
-        if state is not None:
-            stream.load_state_dict(state)
+        if self.first_state is not None:
+            stream.load_state_dict(copy.deepcopy(self.first_state))
         return samples
 
 
@@ -76,10 +79,10 @@ class StreamBatches(IterableDataset):
         seed: int,
         is_training: bool,
         is_divided: bool,
-        first_samples: Sequence[Any] = (),
+        preview: Preview | None = None,
     ) -> None:
         self.stream, self.finish, self.dealing, self.seed = stream, finish, dealing, seed
-        self.is_training, self.is_divided, self.first_samples = is_training, is_divided, first_samples
+        self.is_training, self.is_divided, self.preview = is_training, is_divided, preview
         self._told = torch.tensor([-1, 0]).share_memory_()  # for workers: the epoch, and samples to pass over
         self._passes = 0
         self._state: dict[str, Any] = {}
@@ -111,14 +114,18 @@ class StreamBatches(IterableDataset):
                 "skipped": start,
                 "random": None,
             }
+            if epoch == 0 and self.preview and self.preview.first_state is not None:
+                self.stream.load_state_dict(copy.deepcopy(self.preview.first_state))  # type: ignore[attr-defined]
         worker = get_worker_info()
         turn, turns = (worker.id, worker.num_workers) if worker else (0, 1)
-        first = self.first_samples if not self._passes and (self.is_divided or not turn) else ()
+        first = (
+            self.preview.taken if self.preview and not self._passes and (self.is_divided or not turn) else ()
+        )
         self._passes, self._is_resumed = self._passes + 1, False
         return self._batches(chain(first, self.stream), turn, turns)
 
     def _batches(self, samples: Iterator[Any], turn: int, turns: int) -> Iterator[Any]:
-        while True:
+        while not self._state.get("has_ended"):  # by then a stream's state may be that of its next epoch
             kept, key = self._take(samples, turn, turns)
             if not kept:
                 break
@@ -135,14 +142,14 @@ class StreamBatches(IterableDataset):
                 passed = state["skipped"] + others * dealing.size
                 kept = list(islice(samples, passed, passed + dealing.size))
             key, state["skipped"] = state["batches"] + others, 0
-            state["batches"] = key + 1
+            state["batches"], state["has_ended"] = key + 1, len(kept) < dealing.size
             # Every process must take the same number of steps.
             kept = (
                 [] if self.is_training and len(kept) < dealing.world else kept[dealing.rank :: dealing.world]
             )
         else:
             kept, key = list(islice(samples, dealing.batch_size)), state["batches"] * turns + turn
-            state["batches"] += 1
+            state["batches"], state["has_ended"] = state["batches"] + 1, len(kept) < dealing.batch_size
         return kept, key
 
     @contextmanager

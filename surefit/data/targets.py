@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, Subset, TensorDataset
+from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
 
 from surefit.checks.batches import inputs_and_target
 from surefit.checks.randomness import preserved_randomness
@@ -22,7 +22,9 @@ def targets_of(dataset: Dataset, data: DataModule, most: int) -> Tensor | None:
     """A data set can offer its classes as `targets`, as torchvision's do. Any other is sampled."""
     if isinstance(dataset, TensorDataset) and not data.has_own_collate:
         return dataset.tensors[-1] if len(dataset.tensors) > 1 else None
-    if not (size := length_of(dataset)):  # a stream may come only once
+    if isinstance(dataset, IterableDataset) or not (
+        size := length_of(dataset)
+    ):  # a stream may come only once
         return None
     offered = getattr(dataset, "targets", None)
     is_whole = isinstance(offered, Tensor | list) and len(offered) == size

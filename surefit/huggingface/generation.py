@@ -7,6 +7,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from surefit.checks.findings import log
+from surefit.checks.tensors import device_of
 from surefit.errors import require
 from surefit.huggingface.chat import Chat
 from surefit.huggingface.hub import quiet
@@ -61,7 +62,11 @@ def text_of(net: PretrainedTransformer, tokens: torch.Tensor) -> str:
 @torch.no_grad()
 def require_causal(net: PretrainedTransformer) -> None:
     """transformers also loads an encoder as a language model, which would then read the token to predict."""
-    first, second = net.model.eval()(input_ids=torch.tensor([[5, 6, 7], [5, 6, 8]])).logits[:, :2]
+    if any(each.is_meta for each in net.parameters()):
+        net.checks_when_loaded.append(require_causal)
+        return
+    tokens = torch.tensor([[5, 6, 7], [5, 6, 8]], device=device_of(net))
+    first, second = net.model.eval()(input_ids=tokens).logits[:, :2]
     net.model.train()
     require(
         torch.allclose(first, second, rtol=0, atol=1e-4 * float(first.std())),

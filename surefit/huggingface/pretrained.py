@@ -1,5 +1,5 @@
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -47,6 +47,7 @@ class PretrainedTransformer(nn.Module):
         config, self.tokenizer = source.config(), source.tokenizer()
         self.auto_class, self.context = auto_class, context_of(config, self.tokenizer)
         self.self_contained = self_contained
+        self.checks_when_loaded: list[Callable[[Any], None]] = []  # where it is loaded by shard
         self.origin: dict[str, Any] = {"name": name, "location": source.location, "revision": source.revision}
         self.origin["files"] = packed(config, self.tokenizer)
         for key, value in {"pad_token_id": self.tokenizer.pad_token_id, **(settings or {})}.items():
@@ -65,10 +66,10 @@ class PretrainedTransformer(nn.Module):
                 model = _with_adapters(model, auto_class, lora_rank, lora_alpha, lora_dropout, lora_targets)
         except ValueError as error:
             raise InputError(f"{name}: {error}") from error
+        self.model: Any = model.train()
         for weight, values in stored.items():  # only now, or the adapters would follow them there
             torch.utils.swap_tensors(weight, nn.Parameter(weight.to("meta"), weight.requires_grad))
             vars(weight)["stored"] = values
-        self.model: Any = model.train()
         self.register_load_state_dict_pre_hook(_keep_loaded_weights)
 
     def unchanged_weights(self) -> dict[str, Tensor]:

@@ -12,6 +12,7 @@ from surefit.checks.distributed import highest
 from surefit.checks.hooks import entry_points
 from surefit.checks.tensors import is_sharded, own_part, sharded_like
 from surefit.errors import require
+from surefit.huggingface import PretrainedTransformer
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 _LARGE = 2**20  # weights
@@ -44,10 +45,6 @@ class ShardedModel(nn.Module):
         for (owner, name), buffer in buffers.items():
             setattr(owner, name, buffer.to(device))
 
-        replaced = {before[name]: parameter for name, parameter in task.named_parameters()}
-        for module in task.modules():
-            if hasattr(module, "on_sharded"):
-                module.on_sharded(replaced)  # type: ignore[operator]
         for part in (*self._blocks, self):
             _mark_whole_parameters(part)
         for part in {task, *(part for child in task.children() for part in entry_points(child))} - {
@@ -56,6 +53,12 @@ class ShardedModel(nn.Module):
             part.register_forward_pre_hook(lambda *_: self._use(1))
             part.register_forward_hook(lambda *_: self._use(-1), always_call=True)
         task.register_load_state_dict_pre_hook(_shard_whole_weights)
+        replaced = {before[name]: parameter for name, parameter in task.named_parameters()}
+        for net in [each for each in task.modules() if isinstance(each, PretrainedTransformer)]:
+            net.on_sharded(replaced)
+            with self.evaluating():
+                for check in net.checks_when_loaded:
+                    check(net)
 
     def forward(self, step: Callable[[], Any]) -> Any:
         self._uses += 1

@@ -29,7 +29,7 @@ def _spreads(part: Any) -> list[Tensor]:
 
 def _are_equal(these: list[Tensor], those: list[Tensor]) -> bool:
     def is_equal(this: Tensor, that: Tensor) -> bool:
-        return this.shape == that.shape and bool(((this == that) | (this != this)).all())
+        return this.shape == that.shape and bool(((this == that) | ((this != this) & (that != that))).all())
 
     return len(these) == len(those) and all(map(is_equal, these, those))
 

@@ -15,6 +15,25 @@ _MOST = 0.8
 _LOSS_ARITHMETIC = ("Sub", "Rsub", "Neg", "Sum", "Mean", "Norm", "LinalgVectorNorm")  # as in a hinge loss
 
 
+def units_of(relu: graph.Node) -> tuple[Tensor, Tensor, int] | None:
+    """A parameter of the layer before it, which of its units were on for any input, and how many there were."""
+    output = saved(relu, "result")
+    parameter = graph.nearest_parameter(relu, through=lambda name: name not in _LOSS_ARITHMETIC)
+    if output is None or parameter is None or output.ndim < 2 or not parameter.ndim or not output.numel():
+        return None
+    order = (1, -1) if output.ndim > 3 else (-1, 1)
+    axis = next((axis for axis in order if output.shape[axis] == len(parameter)), None)
+    if axis is None or len(parameter) < 4:
+        return None
+    peaks = output.amax([other for other in range(output.ndim) if other != axis % output.ndim])
+    return parameter, peaks != 0, output.numel() // len(parameter)
+
+
+def are_most(share: float, units: int) -> bool:
+    """In a narrow layer, where half can be off by chance, it takes three standard errors more."""
+    return share >= min(1.0, max(_MOST, 0.5 + 1.5 / math.sqrt(units)))
+
+
 class DeadUnits(Rule):
     """Reads the outputs that each ReLU kept for backward, so modules and functions are seen alike.
 
@@ -56,20 +75,13 @@ class DeadUnits(Rule):
         )
 
     def _count(self, relu: graph.Node) -> None:
-        output = saved(relu, "result")
-        parameter = graph.nearest_parameter(relu, through=lambda name: name not in _LOSS_ARITHMETIC)
-        if output is None or parameter is None or output.ndim < 2 or not parameter.ndim or not output.numel():
+        if (units := units_of(relu)) is None:
             return
-        order = (1, -1) if output.ndim > 3 else (-1, 1)
-        axis = next((axis for axis in order if output.shape[axis] == len(parameter)), None)
-        if axis is None or len(parameter) < 4:
-            return
-        peaks = output.amax([other for other in range(output.ndim) if other != axis % output.ndim])
+        parameter, are_on, seen = units
         alive, rows = self._alive.pop(parameter, (False, 0))
-        alive, rows = (peaks != 0) | alive, rows + output.numel() // len(parameter)
+        alive, rows = are_on | alive, rows + seen
         share = 1 - alive.float().mean().item()
-        # In a narrow layer, where half can be off by chance, ask for three standard errors more.
-        is_most = share >= min(1.0, max(_MOST, 0.5 + 1.5 / math.sqrt(len(parameter))))
+        is_most = are_most(share, len(parameter))
         if is_most and rows < _ENOUGH_ROWS:
             self._alive[parameter] = alive, rows
             self.run.inspect(2)

@@ -4,12 +4,20 @@ import math
 from statistics import fmean
 from typing import Any
 
-from ..distributed import gather
+import torch
+
+from .. import graph
+from ..distributed import gather, highest
 from ..events import Backward, Record, Update
 from ..health import Health
+from ..observer import is_routinely_inspected
 from ..rule import Rule
 from ..scored import scored_in
+from ..tensors import can_keep_statistics, is_finite
 from .curves import classes_in
+from .units import are_most, units_of
+
+_ENOUGH_ROWS = 48
 
 
 class Vitals(Rule):
@@ -19,7 +27,8 @@ class Vitals(Rule):
 
     def start(self) -> None:
         self.is_evaluating = False
-        self._unread: list[tuple[int, float, float, int]] = []
+        self._unread: list[tuple[int, float, float, int, bool | None]] = []
+        self._are_dead: dict[int, bool] = {}  # by step
 
     def before_batch(self, batch: Any, index: int) -> None:
         self.is_evaluating = False
@@ -35,18 +44,42 @@ class Vitals(Rule):
                 self.run.plan.batches_per_epoch or scored_in(backward.nodes)
             )
 
+        if is_routinely_inspected(self.run.step) and self.health.has_one_loss:  # a resume inspects others too
+            layers = (units_of(node) for node in backward.nodes if graph.operation(node) == "Relu")
+            self._are_dead[self.run.step] = any(
+                rows >= _ENOUGH_ROWS and are_most(1 - are_on.float().mean().item(), len(are_on))
+                for _, are_on, rows in filter(None, layers)
+            )
+
     def on_records(self, records: list[Record]) -> None:
         index = self.run.optimizers.index
-        self._unread += [(each.step, each.loss or 0.0, each.norm, index(each.optimizer)) for each in records]
+        self._unread += [
+            (
+                each.step,
+                each.loss or 0.0,
+                each.norm,
+                index(each.optimizer),
+                self._are_dead.pop(each.step, None),
+            )
+            for each in records
+        ]
 
     def read(self, before: float = math.inf) -> Health:
         """Takes in the updates so far. Every process must call it."""
         unread, self._unread = self._unread, []
         for same in zip(*gather(unread), strict=False):
-            (step, _, norm, optimizer), loss = same[0], fmean(each[1] for each in same)
+            (step, _, norm, optimizer, are_dead), loss = same[0], fmean(each[1] for each in same)
             if step < before and math.isfinite(loss + norm):
                 self.health.add((step, loss, norm), optimizer)
+                if are_dead is not None:
+                    self.health.note_units(step, all(each[4] for each in same))
         return self.health
+
+    def are_statistics_sound(self) -> bool:
+        """Huge inputs make BatchNorm's variance infinite for good, and only evaluation would show it."""
+        layers = filter(can_keep_statistics, self.run.model.modules())
+        variances = [each.running_var for each in layers if each.running_var is not None]
+        return not (variances and highest(not is_finite(torch.cat(variances))))  # type: ignore[arg-type]
 
     def loss_of(self, update: Update) -> float:
         """The mean over the batches and processes of the update in progress."""

@@ -1,0 +1,110 @@
+"""Sources whose samples can be told apart, and a task that notes which it has seen."""
+
+import os
+import random
+from collections import Counter
+from pathlib import Path
+
+import torch
+from torch.utils.data import IterableDataset, TensorDataset
+
+from src.tasks import Classification
+from surefit import DataModule, Splits
+
+
+def sample(number):
+    return torch.tensor([number / 100, number % 3 - 1, number % 2]), number % 3
+
+
+class Shuffled(IterableDataset):
+    """Knows nothing of workers or processes, and draws its order from Python's generator."""
+
+    def __init__(self, count):
+        self.count = count
+
+    def __iter__(self):
+        return map(sample, random.sample(range(self.count), self.count))
+
+
+class Counting(IterableDataset):
+    reads = 0  # in this process
+
+    def __init__(self, count):
+        self.count, self.state = count, {"place": 0, "epoch": 0}
+
+    def __iter__(self):
+        while self.state["place"] < self.count:
+            Counting.reads += 1
+            self.state["place"] += 1
+            yield sample((self.state["place"] - 1 + 7 * self.state["epoch"]) % self.count)
+        self.state = {"place": 0, "epoch": self.state["epoch"] + 1}
+
+    def state_dict(self):
+        return dict(self.state)
+
+    def load_state_dict(self, state):
+        self.state = dict(state)
+
+
+class Once(IterableDataset):
+    def __init__(self, count):
+        self.samples = map(sample, range(count))
+
+    def __iter__(self):
+        return self.samples
+
+
+class Uneven(Shuffled):
+    """Divides itself, badly, and gives the length of the whole."""
+
+    def __len__(self):
+        return self.count
+
+    def __iter__(self):
+        third = self.count // 3
+        return map(sample, range(third, self.count) if os.environ.get("LOCAL_RANK") == "1" else range(third))
+
+
+class Numbers(DataModule):
+    def __init__(self, kind: str = "tensors", count: int = 96, noise: float = 0.0, **kwargs):
+        super().__init__(**kwargs)
+        self.kind, self.count, self.noise = kind, count, noise
+
+    def load_splits(self):
+        def tensors(count):
+            return TensorDataset(*torch.utils.data.default_collate([*map(sample, range(count))]))
+
+        return Splits(
+            globals().get(self.kind, tensors)(self.count), tensors(23), tensors(5), classes=range(3)
+        )
+
+    def augment(self, inputs):
+        return inputs + self.noise * torch.randn_like(inputs)
+
+
+class NotesItsSamples(Classification):
+    def training_step(self, batch, batch_idx):
+        with Path(self.trainer.default_root_dir, f"seen_{self.global_rank}.txt").open("a") as file:
+            file.writelines(
+                f"{self.current_epoch} {round(100 * each)}\n" for each in batch[0][:, 0].nan_to_num().tolist()
+            )
+        return super().training_step(batch, batch_idx)
+
+
+def seen_in(run_dir="run"):
+    """How often each sample was trained on in each epoch."""
+    lines = [line for path in Path(run_dir).glob("seen_*") for line in path.read_text().splitlines()]
+    return Counter(tuple(map(int, line.split())) for line in lines)
+
+
+def each_once(epochs, count=96):
+    return Counter((epoch, number) for epoch in range(epochs) for number in range(count))
+
+
+_FLAGS = (
+    "--model tests.streams.NotesItsSamples --model.net src.nets.MLP --model.net.hidden [8,8] "
+    "--model.net.norm layer --model.net.dropout 0 --data tests.streams.Numbers --data.batch_size 8 "
+    "--trainer.precision 32 --guards.ignore [no-better-than-baseline,loss-at-chance] "
+    "--trainer.callbacks+ tests.toys.StopsAt"
+)
+NUMBERS = _FLAGS.split()

@@ -1,0 +1,211 @@
+import json
+import random
+import signal
+from pathlib import Path
+
+import lightning
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from benchmarks.interruptions import outcome_of
+from benchmarks.recovery import Damage, damage
+from surefit import TrainingFault, default_callbacks
+from surefit.callbacks import Recovery, WeightAverage
+from surefit.checks.health import Health
+from surefit.runs.report import charts
+from tests import toys
+from tests.conftest import summary_of
+
+MLP = ["--model.net", "src.nets.MLP", "--model.net.hidden", "[16]", "--trainer.precision", 32]
+
+
+class Line(lightning.LightningModule):
+    """Plain SGD on a squared loss: one bad batch, or a high rate, ruins it."""
+
+    def __init__(
+        self, rate=0.02, schedule=lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 70, 0.8)
+    ):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = nn.Sequential(nn.Linear(6, 8), nn.Dropout(0.05), nn.Linear(8, 1))
+        self.rate, self.schedule = rate, schedule
+
+    def training_step(self, batch, batch_idx):
+        return F.mse_loss(self.net(batch[0]).squeeze(1), batch[1])
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=self.rate, momentum=0.5, fused=True)
+        return [optimizer], [{"scheduler": self.schedule(optimizer), "interval": "step"}]
+
+
+class LeavesOut(Line):
+    def __init__(self, updates):
+        super().__init__()
+        self.left_out = updates
+
+    def on_before_optimizer_step(self, optimizer):
+        if self.global_step + 1 in self.left_out:
+            self.zero_grad()
+
+
+def train(module, *callbacks, epochs=4, **options):
+    inputs = torch.randn(480, 6, generator=torch.Generator().manual_seed(0))
+    loader = DataLoader(TensorDataset(inputs, inputs @ torch.arange(6.0) / 6), 8, shuffle=True)
+    torch.manual_seed(1)
+    trainer = toys.trainer(callbacks=list(callbacks), max_epochs=epochs, **options)
+    trainer.fit(module, loader)
+    return trainer
+
+
+def told(recovery, *keys):
+    return [tuple(each[key] for key in keys) for each in recovery.recoveries]
+
+
+def test_a_healthy_run_has_the_weights_that_it_has_without():
+    watched, plain, recovery = Line(), Line(), Recovery()
+    train(watched, recovery)
+    train(plain)
+    assert toys.same_weights(watched, plain) and recovery.recoveries == []
+
+
+@pytest.mark.parametrize("latch", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "first", "count", "back_to"),
+    [
+        ("nan", 0, 1, 0),
+        ("nan", 130, 12, 100),
+        ("nan", 104, 1, 0),
+        ("huge", 130, 5, 100),
+        ("large", 215, 1, 200),
+    ],
+)
+def test_bad_batches_are_left_out_and_keep_their_place(kind, first, count, back_to, latch):
+    healed, twin = Line(), LeavesOut(range(first + 1, first + count + 1))
+    recovery, *guards = default_callbacks(recover=1, latch=latch)
+    trainer = train(healed, recovery, *guards, Damage(kind, first, count))
+    train(twin)
+    assert toys.same_weights(healed, twin) and trainer.global_step == 240
+    assert told(recovery, "step", "back_to", "skipped", "cause", "divisor") == [
+        (first + 1, back_to, count, "data", 1)
+    ]
+    assert [finding for guard in guards for finding in guard.findings] == []
+    saved = [torch.load(path) for path in Path("skipped_batches").iterdir()]
+    assert len(saved) == count and not any(inputs.abs().max() < 100 for inputs, _ in saved)
+
+
+def test_the_scaler_and_the_average_go_back_too():
+    ends = []
+    for callbacks in ([Recovery(), Damage("nan", 130)], []):
+        module, average = Line() if callbacks else LeavesOut([131]), WeightAverage()
+        plugin = toys.fp16(64.0)
+        plugin.scaler.set_growth_interval(200)
+        if not callbacks:  # the scaler refuses a step without gradients, so the twin overflows on purpose
+            module.on_before_optimizer_step = lambda optimizer: None
+            plugin.scaler.set_backoff_factor(1 - 1e-12)
+            plugin.scaler.set_growth_interval(1000)
+            callbacks = [Damage("nan", 130)]
+        train(module, average, *callbacks, plugins=[plugin], epochs=3)
+        checkpoint = {"state_dict": module.state_dict()}
+        average.on_save_checkpoint(None, module, checkpoint)
+        ends.append((plugin.scaler.get_scale(), checkpoint))
+    assert ends[0][0] == ends[1][0] == 64
+    torch.testing.assert_close(ends[0][1], ends[1][1], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 70, 0.8),
+        lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: 1 - done / 300),
+        lambda optimizer: torch.optim.lr_scheduler.OneCycleLR(
+            optimizer, optimizer.defaults["lr"], 240, div_factor=1, cycle_momentum=False
+        ),
+    ],
+)
+def test_a_rate_is_divided_by_ten_until_the_run_holds(schedule):
+    healed, twin, recovery = Line(5.0, schedule), Line(0.05, schedule), Recovery(4)
+    rates = [train(*each).optimizers[0].param_groups[0]["lr"] for each in ((healed, recovery), (twin,))]
+    assert told(recovery, "cause", "divisor", "back_to") == [
+        ("data", 1, 0),
+        ("rate", 10, 0),
+        ("rate", 100, 0),
+    ]
+    assert rates[0] == pytest.approx(rates[1])
+    torch.testing.assert_close(healed.state_dict(), twin.state_dict(), atol=0.02, rtol=0)
+
+
+def test_non_finite_data_never_lowers_the_rate_and_stops_the_run_after_the_last_try():
+    class Thrice(Damage):
+        def __init__(self):
+            super().__init__("nan", 0)
+            self.places = (20, 90, 150)
+
+    recovery = Recovery(2)
+    with pytest.raises(TrainingFault) as caught:
+        train(Line(), recovery, Thrice())
+    assert told(recovery, "step", "divisor") == [(21, 1), (91, 1)]
+    assert (caught.value.finding.code, caught.value.finding.step) == ("non-finite-data", 151)
+
+
+def test_data_that_stays_non_finite_stops_the_run():
+    with pytest.raises(TrainingFault, match="non-finite-data"):
+        train(Line(), Recovery(50), Damage("nan", 10, 1000))
+
+
+def test_a_finding_that_stops_a_run_names_the_flag(fit):
+    assert fit(*MLP, *damage("nan", 3)).status == 3
+    assert "--guards.recover" in summary_of()["findings"][0]["fix"] and summary_of()["recoveries"] == []
+
+
+def test_the_digits_at_a_rate_of_three_are_learned(fit, monkeypatch):
+    marked = []
+    monkeypatch.setattr(charts, "curves", lambda *arguments: marked.append(arguments[-1]) or "data:,")
+    outcome = fit("--model.recipe.lr", 3, "--guards.recover", 4, "--trainer.precision", 32, epochs=10)
+    summary = summary_of()
+    assert (outcome.status, summary["findings"], summary["samples"]) == (0, [], 190 * 64)
+    assert summary["metrics"]["test/accuracy"] > 0.95
+    last = summary["recoveries"][-1]
+    assert last["flag"] == f"--model.recipe.lr {3 / last['divisor']:g}" and last["divisor"] > 1
+    assert last["flag"] in Path("run/report.html").read_text()
+    assert marked[0] == [each["step"] for each in summary["recoveries"]]
+
+
+def test_a_recovered_run_resumes_exactly_and_saves_nothing_damaged(fit, monkeypatch):
+    flags = [*MLP, "--model.recipe.preset", "cnn", "--model.recipe.clip_norm", 0, "--model.net.norm", "none"]
+    flags += [*damage("large", 125, 3), "--guards.recover", 2, "--trainer.callbacks+", "tests.toys.StopsAt"]
+    assert fit(*flags, epochs=9, run_dir="twin").status == 0
+    assert [(each["step"], each["skipped"]) for each in summary_of("twin")["recoveries"]] == [(126, 3)]
+    for step in (104, 126, 150):  # the second is in the damage, which is not saved
+        monkeypatch.setattr(toys.StopsAt, "step", step)
+        assert fit(*flags, epochs=9).status == 128 + signal.SIGTERM
+        weights = torch.load("run/checkpoints/last.ckpt")["state_dict"].values()
+        assert max(each.abs().max() for each in weights if each.is_floating_point()) < 10
+    monkeypatch.setattr(toys.StopsAt, "step", None)
+    assert fit(*flags, epochs=9).status == 0
+    assert outcome_of("run") == outcome_of("twin")
+    assert summary_of()["recoveries"] == summary_of("twin")["recoveries"]
+
+
+def test_a_stretch_in_a_gan_is_one_recovery(fit):
+    assert fit("--model.net.width", 4, *damage("nan", 5, 3), "--guards.recover", 1, config="gan").status == 0
+    assert len(summary_of()["recoveries"]) == 1
+
+
+@given(st.integers(0, 999), st.integers(1, 199))
+def test_a_verdict_does_not_depend_on_when_the_state_was_saved(seed, cut):
+    noise, whole, resumed = random.Random(seed), Health(), Health()
+    for step in range(1, 200):
+        point = step, (2.0 * 0.95**step + 0.1 if step < 120 else 3.0) * noise.uniform(0.9, 1.1), 1.0
+        if step == cut:
+            resumed = Health.from_dict(resumed.as_dict())
+        for health in (whole, resumed):
+            health.jump.has_fixed_targets = True
+            health.add(point)
+    assert (
+        whole == resumed and json.dumps(whole.as_dict()["verdict"]) == '{"code": "loss-spike", "first": 120}'
+    )
