@@ -21,6 +21,7 @@ from benchmarks.harness import print_table
 from src.train import main as surefit
 from surefit.sharding.files import with_shards
 from tests.samples import orchard, write_images
+from tests.streams import NUMBERS
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 _AVERAGE = f"--config {CONFIGS}/overlays/weight_average.yaml"
@@ -40,6 +41,20 @@ SCENARIOS = {
     "language_model": "--data.path DATA/text.txt --data.context 16 --model.net.layers 1 --model.net.width 16 "
     "--model.net.dropout 0.1 --model.sample_length 5 --trainer.max_steps 50 --trainer.val_check_interval 20",
     "gan": "--model.net.width 4 --trainer.max_epochs 2",
+}
+_NAN = '{"class_path":"benchmarks.recovery.Damage","init_args":{"kind":"nan","first":14,"batches":3}}'
+_STREAM = " ".join(
+    [*NUMBERS, "--data.kind Counting --data.count 480 --data.noise 0.001 --model.net.dropout 0.1"]
+)
+# After the colon: what the scenario adds to that config.
+SCENARIOS |= {
+    "digits: recovered from bad data": f"{_TINY_CNN} --trainer.max_epochs 4 --guards.recover 2 {_AVERAGE} "
+    f"--trainer.callbacks+ {_NAN}",
+    "digits: recovered from a high rate": f"{_TINY_CNN} --data.batch_size 32 --trainer.max_epochs 4 "
+    "--guards.recover 4 --model.recipe.lr 30",
+    "language_model: sharded": f"{SCENARIOS['language_model']} --config {CONFIGS}/overlays/shard.yaml",
+    "digits: streamed": f"{_STREAM} --data.divide_streams true --data.num_workers 2 --trainer.max_epochs 3 "
+    "--trainer.max_steps 80",
 }
 
 # Each process is forked from a server that has done the imports, which saves seconds on every start.
@@ -67,7 +82,7 @@ def fit_arguments(scenario, data, run_dir):
     return [
         "fit",
         "--config",
-        f"{CONFIGS}/{scenario}.yaml",
+        f"{CONFIGS}/{scenario.partition(':')[0]}.yaml",
         *flags,
         "--trainer.accelerator",
         "cpu",
@@ -76,7 +91,7 @@ def fit_arguments(scenario, data, run_dir):
     ]
 
 
-def _process(arguments, environment, log):
+def _process(main, arguments, environment, log):
     os.setpgrp()
     os.environ.update(environment)
     gc.freeze()  # or each full collection copies the server's memory
@@ -85,13 +100,13 @@ def _process(arguments, environment, log):
     with log.open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
-    sys.exit(surefit(arguments))
+    sys.exit(main(arguments))
 
 
 class Job:
     """A command in one process, or in several that are started as torchrun would."""
 
-    def __init__(self, arguments, processes, log, environment=None):
+    def __init__(self, arguments, processes, log, environment=None, main=None):
         ranks = [{}]
         if processes > 1:
             arguments = [*arguments, "--trainer.devices", str(processes)]
@@ -101,7 +116,7 @@ class Job:
             ]
         self.log = log
         self.members = [
-            FORKS.Process(target=_process, args=(arguments, rank | (environment or {}), log))
+            FORKS.Process(target=_process, args=(main or surefit, arguments, rank | (environment or {}), log))
             for rank in ranks
         ]
         for member in self.members:
@@ -120,10 +135,10 @@ class Job:
             if member.is_alive():
                 os.killpg(member.pid, number)
 
-    def status(self):
+    def status(self, seconds=120):
         """That of the first process. A job that hangs is killed, and raises."""
         for member in self.members:
-            member.join(120)
+            member.join(seconds)
             if member.is_alive():
                 statuses = [each.exitcode for each in self.members]
                 self.send(signal.SIGKILL)
@@ -140,7 +155,7 @@ def free_port():
 def outcome_of(run_dir):
     """All that must be the same in a run and its twin."""
     summary = json.loads(Path(run_dir, "summary.json").read_text())
-    outcome = {key: summary[key] for key in ("status", "steps", "samples", "metrics")}
+    outcome = {key: summary[key] for key in ("status", "steps", "samples", "metrics", "recoveries")}
     for name in ("last", "best"):
         weights = with_shards(torch.load(path := Path(run_dir, "checkpoints", f"{name}.ckpt")), path)[
             "state_dict"
@@ -211,7 +226,7 @@ def main():
                     results += [result for result in [twin.disturb(number, generator)] if result is not None]
                 cells.append(f"{sum(results)} of {len(results)}")
                 totals.update(results)
-            rows.append([f"`{scenario}.yaml`", processes, *cells])
+            rows.append([scenario, processes, *cells])
             print(*rows[-1], file=sys.stderr, flush=True)
     print_table(["Config", "Processes", "Identical after SIGKILL", "Identical after SIGTERM"], rows)
     print(f"{totals[True]} of {totals.total()} stopped runs ended bit-identical to their twins.")

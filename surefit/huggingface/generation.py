@@ -48,6 +48,7 @@ def _continue(
             eos_token_id=ends,
             pad_token_id=ends[0],
             use_cache=True,
+            synced_gpus=False,  # a sharded run keeps its processes in step by itself
             do_sample=False,  # these three override what the model's authors chose
             num_beams=1,
             repetition_penalty=1.0,

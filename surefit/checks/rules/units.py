@@ -16,7 +16,7 @@ _LOSS_ARITHMETIC = ("Sub", "Rsub", "Neg", "Sum", "Mean", "Norm", "LinalgVectorNo
 
 
 def units_of(relu: graph.Node) -> tuple[Tensor, Tensor, int] | None:
-    """A parameter of the layer before it, which of its units were on for any input, and how many there were."""
+    """A parameter of the layer before it, which units were on for any input, and the number of inputs."""
     output = saved(relu, "result")
     parameter = graph.nearest_parameter(relu, through=lambda name: name not in _LOSS_ARITHMETIC)
     if output is None or parameter is None or output.ndim < 2 or not parameter.ndim or not output.numel():
