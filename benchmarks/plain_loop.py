@@ -8,16 +8,17 @@ import torch
 from benchmarks import turns
 from benchmarks.harness import serve
 from surefit.commands.config import Experiment
-from surefit.commands.trainer import device_type_for
+from surefit.commands.trainer import device_for
+from surefit.devices import native_precision
 from surefit.recipe import make_optimizer, make_scheduler
-from surefit.recipe.hardware import native_precision, tune_backend
+from surefit.recipe.hardware import tune_backend
 
 
 def train(config, path, flags):
     experiment = Experiment(["--config", f"configs/{config}.yaml", "--data.path", path, *map(str, flags)])
     task, data, length = experiment.model, experiment.datamodule, experiment.config.trainer
-    device = device_type_for("auto")
-    tune_backend(device)
+    device = device_for({}).type
+    tune_backend(torch.device(device), native_precision(device))
     autocast = torch.autocast(device, torch.bfloat16, enabled=native_precision(device) == "bf16-mixed")
     training, val = ([t.to(device) for t in split.tensors] for split in (data.splits.train, data.splits.val))
     per_epoch = len(training[0]) // data.batch_size

@@ -20,8 +20,8 @@ class TextGenerator(PretrainedTransformer):
         super().__init__("AutoModelForCausalLM", name, None, lora_rank, **kwargs)
         require_causal(self)
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor, at: Tensor | None = None) -> Tensor:
-        """The logits of every position, shaped [N, T, vocabulary], or only those `at` a mask, as rows."""
+    def forward(self, input_ids: Tensor, attention_mask: Tensor, at: Any = None) -> Tensor:
+        """The logits of every position, as [N, T, vocabulary], or those `at` a mask or indices, as rows."""
         inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "use_cache": False}
         if at is None:
             return self.model(**inputs).logits

@@ -1,7 +1,6 @@
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor
 from torchmetrics import Metric
 
 from src.nets.text_generator import TextGenerator
@@ -30,9 +29,14 @@ class InstructionTuning(Task):
     def __init__(self, net: TextGenerator, recipe: Recipe = Recipe("finetune")) -> None:
         super().__init__(net, recipe)
 
-    def step_output(self, batch: dict[str, Tensor]) -> StepOutput:
+    def on_before_batch_transfer(self, batch: dict[str, Any], dataloader_idx: int) -> dict[str, Any]:
+        # Counted on the host, which would otherwise wait for the device to tell it.
+        return batch | {"scored": int((batch["labels"][:, 1:] != IGNORED).sum())}
+
+    def step_output(self, batch: dict[str, Any]) -> StepOutput:
         following = F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
-        scored = following != IGNORED
+        mask = following != IGNORED
+        scored = mask.nonzero_static(size=batch.get("scored") or int(mask.sum())).unbind(dim=1)
         logits = self.net(batch["input_ids"], batch["attention_mask"], at=scored)
         return StepOutput(F.cross_entropy(logits, following[scored]), count=len(logits))
 

@@ -26,7 +26,7 @@ def default_callbacks(
         ignore: Codes of findings to silence.
         severity: New severities by code, such as {overfitting: error}.
         max_skips: How many non-finite updates to skip before the run is stopped.
-        latch: Defer the NaN check, so that the host need not wait for the device. Unless set, on CUDA only.
+        latch: Defer the NaN check, so that the host need not wait. Unless set, on all devices but CPUs.
         rules: Rules of your own, to run beside the built-in ones.
         recover: How many times to go back to a good state after a blow-up, and carry on.
     """

@@ -7,7 +7,7 @@ from surefit.checks import Rule
 from surefit.checks.codes import Severity
 from surefit.checks.events import Record, Update
 from surefit.checks.findings import Report
-from surefit.checks.observer import Observer, is_routinely_inspected
+from surefit.checks.observer import Observer, as_numbers, is_routinely_inspected
 from surefit.errors import require
 
 
@@ -58,7 +58,9 @@ class _Recorder(Rule):
 
     def on_fault(self) -> None:
         """The updates that led up to a fault are the ones to look at."""
-        unlogged = self._records + self.run.unread if len(self.run.optimizers) == 1 else []
+        unlogged = (
+            [*self._records, *map(as_numbers, self.run.unread)] if len(self.run.optimizers) == 1 else []
+        )
         for step, _, loss, norm, _ in unlogged:
             values = {"grad/norm": float(norm)} | ({} if loss is None else {"train/loss": float(loss)})
             log_values(self._trainer, values, step - 1)

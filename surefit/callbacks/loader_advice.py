@@ -5,6 +5,7 @@ from torch.utils.data import DataLoader
 
 from surefit.callbacks.base import Trainer
 from surefit.checks.findings import Report, listing
+from surefit.devices import gains_from_pinning, has_tensor_cores
 
 _ENOUGH_BATCHES = 8
 _NOTICEABLE_SECONDS = 0.002  # a shorter gap between batches is Lightning's own work
@@ -34,13 +35,13 @@ class LoaderAdvice:
             )
 
     def check_settings(self, trainer: Trainer) -> None:
-        loader, is_cuda = trainer.train_dataloader, trainer.strategy.root_device.type == "cuda"
+        loader, device = trainer.train_dataloader, trainer.strategy.root_device
         if not isinstance(loader, DataLoader):
             return
-        if loader.pin_memory and not is_cuda:
-            message = "The training loader pins its memory, which helps only with CUDA."
+        if loader.pin_memory and not gains_from_pinning(device):
+            message = "The training loader pins its memory, which does not help on this device."
             self._report.add("loader-bottleneck", None, message, "set pin_memory=False.")
-        if is_cuda and (odd := sizes_off_eight(trainer.lightning_module, loader.batch_size)):
+        if has_tensor_cores(device) and (odd := sizes_off_eight(trainer.lightning_module, loader.batch_size)):
             message = f"Tensor cores work in multiples of 8, and are partly idle on {listing(odd)}."
             self._report.add("loader-bottleneck", None, message, "round these sizes to multiples of 8.")
 

@@ -8,7 +8,7 @@ from surefit.callbacks.steps import repeater
 from surefit.checks import Rule
 from surefit.checks.codes import Severity
 from surefit.checks.observer import Observer
-from surefit.checks.rules.deferred import DeferredNonFinite, can_defer
+from surefit.checks.rules.deferred import DeferredEvaluation, DeferredNonFinite, can_defer
 from surefit.checks.rules.non_finite import NonFinite
 from surefit.errors import require
 
@@ -21,8 +21,8 @@ class NaNGuard(Guard):
         severity: New severities by code.
         max_skips: How many non-finite updates to skip before the run is stopped. A skipped update leaves
             weights, optimiser state and BatchNorm statistics as they were.
-        latch: Mask bad updates on the device, and look only when logging. Unless set, on CUDA only.
-            It needs fused optimisers in one process, and no skipping or fp16 scaler.
+        latch: Mask bad updates on the device, and look only when logging. Unless set, on all but CPUs.
+            It needs fused optimisers.
     """
 
     def __init__(
@@ -42,12 +42,9 @@ class NaNGuard(Guard):
         return self.report.skips
 
     def make_rules(self, run: Observer, trainer: Trainer) -> list[Rule]:
-        is_wanted = trainer.strategy.root_device.type == "cuda" if self.latch is None else self.latch
-        skips = self.max_skips or getattr(trainer.precision_plugin, "scaler", None) is not None
-        if is_wanted and not skips and can_defer(run.optimizers, self.report):
-            rule: NonFinite = DeferredNonFinite(run, self.report, folder_of(trainer))
-        else:
-            rule = NonFinite(run, self.report, self.max_skips, folder_of(trainer))
+        is_wanted = trainer.strategy.root_device.type != "cpu" if self.latch is None else self.latch
+        deferred = DeferredNonFinite if can_defer(run.optimizers, self.report) else DeferredEvaluation
+        rule = (deferred if is_wanted else NonFinite)(run, self.report, self.max_skips, folder_of(trainer))
         rule.repeat = repeater(trainer, trainer.lightning_module.training_step)
         return [rule]
 

@@ -34,8 +34,8 @@ class Profile(Callback):
         if trainer.global_step >= self._first + self.updates:
             self.on_train_end(trainer, pl_module)
         elif trainer.global_step >= self._first and self._profiler is None:
-            kinds = torch.profiler.ProfilerActivity
-            activities = [kinds.CPU, *([kinds.CUDA] if pl_module.on_gpu else [])]
+            names = {"CPU", pl_module.device.type.upper()}
+            activities = [each for each in torch.profiler.supported_activities() if each.name in names]
             self._profiler = torch.profiler.profile(activities=activities, record_shapes=True)
             self._profiler.start()
 
@@ -47,7 +47,7 @@ class Profile(Callback):
         folder = folder_of(trainer) / "profile"
         folder.mkdir(parents=True, exist_ok=True)
         profiler.export_chrome_trace(str(folder / "trace.json"))
-        order = "self_device_time_total" if pl_module.on_gpu else "self_cpu_time_total"
+        order = "self_cpu_time_total" if pl_module.device.type == "cpu" else "self_device_time_total"
         (folder / "operators.txt").write_text(profiler.key_averages().table(order, row_limit=30))
         console.print(f"Profile: {folder}. Its trace.json opens in Perfetto or chrome://tracing.")
 

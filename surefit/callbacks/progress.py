@@ -2,16 +2,15 @@ import math
 from time import perf_counter
 from typing import Any
 
-import torch
 from lightning.pytorch.callbacks import ProgressBar
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
-from torch import Tensor
 
 from surefit.callbacks.base import Callback, LightningModule, Trainer
 from surefit.callbacks.logging import is_due
 from surefit.callbacks.steps import loss_in
 from surefit.callbacks.throughput import learning_rates
 from surefit.checks.batches import samples_in
+from surefit.checks.later import Later
 from surefit.printing import console
 
 _REFRESH_SECONDS = 0.2
@@ -29,7 +28,7 @@ class RunProgress(Callback, ProgressBar):
         self._status = ""
         self._validation: dict[str, float] = {}
         self._rates = ""
-        self._losses: list[Tensor] = []  # since the last logged update
+        self._losses: list[Later] = []  # since the last logged update
         self._loss = math.nan
 
     def disable(self) -> None:
@@ -60,11 +59,14 @@ class RunProgress(Callback, ProgressBar):
     ) -> None:
         self._samples += samples_in(batch) * trainer.world_size
         if (loss := loss_in(outputs)) is not None:
-            self._losses.append(loss)
+            self._losses.append(Later(loss.reshape(())))
         # Reading the loss makes the host wait for the device, so it is done only when logging does.
         if self._losses and is_due(trainer, also_first=True):
-            self._loss = torch.stack(self._losses).float().mean().item() * trainer.accumulate_grad_batches
-            self._losses = []
+            read, self._losses = (
+                self._losses[:-1] or self._losses,
+                [],
+            )  # the last would be a transfer of its own
+            self._loss = sum(map(float, read)) / len(read) * trainer.accumulate_grad_batches
         now = perf_counter()
         is_last = trainer.is_last_batch or trainer.should_stop or trainer.global_step == trainer.max_steps
         if not self._is_enabled or (now - self._shown_at < _REFRESH_SECONDS and not is_last):

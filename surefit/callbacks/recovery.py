@@ -159,8 +159,8 @@ class Recovery(Guard):
     def _judge(self) -> None:
         if not self._can_try:
             return
-        health = self._read()
-        if self._vitals.are_statistics_sound():
+        are_statistics_sound, health = self._vitals.ask_statistics(), self._read()  # in one transfer
+        if are_statistics_sound():
             health.sound_until = self._vitals.run.reported_step
         else:  # the replay will show which update it was
             health.verdict = health.verdict or BlowUp(_STATISTICS, health.sound_until + 1)

@@ -12,6 +12,7 @@ from surefit.checks import Rule
 from surefit.checks.batches import mask_in, samples_in
 from surefit.checks.events import Update
 from surefit.checks.findings import Report
+from surefit.checks.later import Later
 from surefit.checks.observer import Observer
 
 
@@ -32,7 +33,7 @@ class _Stopwatch(Rule):
         self._trainer = trainer
         self._waiting = self._computing = 0.0
         self._samples = self._batches = 0
-        self._tokens: Any = None
+        self._tokens: list[Later] = []
         self._rates: dict[Optimizer, Any] = {}
         self._advice = LoaderAdvice(report)
         if run.optimizers:
@@ -51,7 +52,7 @@ class _Stopwatch(Rule):
         self._samples += samples_in(batch)
         self._batches += 1
         if (mask := mask_in(batch)) is not None:
-            self._tokens = mask.sum() + (0 if self._tokens is None else self._tokens)
+            self._tokens.append(Later(mask.sum()))
 
     def before_update(self, update: Update) -> None:
         # The scheduler will have moved on by the end of the batch.
@@ -68,9 +69,11 @@ class _Stopwatch(Rule):
             "speed/samples_per_second": self._samples * self._trainer.world_size / seconds,
             "speed/data_wait": self._waiting / seconds,
         }
-        if self._tokens is not None:
-            speed["speed/tokens_per_second"] = float(self._tokens) * self._trainer.world_size / seconds
-            self._tokens = None
+        if self._tokens:
+            speed["speed/tokens_per_second"] = (
+                sum(map(float, self._tokens)) * self._trainer.world_size / seconds
+            )
+            self._tokens = []
         log_values(self._trainer, learning_rates(self._trainer, self._rates) | speed)
         self._advice.add_window(self._batches, self._waiting, self._computing, self._trainer)
         self._waiting = self._computing = 0.0

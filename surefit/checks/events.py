@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from . import graph
 from .calls import Call
+from .later import Later
 from .reads import Read
 from .replay import Pass
 from .tensors import is_sharded, norms_on_device
@@ -27,7 +28,11 @@ class Backward:
     @cached_property
     def value(self) -> float:
         """Reading it makes the host wait for the device."""
-        return self.loss.item() if self.loss.numel() == 1 else 0.0
+        return float(self.later())
+
+    def later(self, factor: float = 1) -> Later:
+        loss = self.loss.detach().reshape(()) if self.loss.numel() == 1 else 0.0
+        return Later(loss if factor == 1 else loss * factor)
 
     @cached_property
     def nodes(self) -> list[graph.Node]:
@@ -48,21 +53,19 @@ class Gradients:
     """The size of an optimiser's gradients. It stays on the device until it is asked for."""
 
     norm: Tensor | float
-    each: tuple[list[Tensor], Tensor] | None = None  # the parameters and their norms, if measured in detail
+    each: tuple[list[Tensor], Later] | None = None  # the parameters and their norms, if measured in detail
 
     @cached_property
     def by_parameter(self) -> dict[Tensor, float] | None:
         if self.each is None:
             return None
-        norms = dict(zip(self.each[0], self.each[1].tolist(), strict=True))
-        self.norm = math.hypot(*norms.values())
-        return norms
+        return dict(zip(self.each[0], self.each[1].get(), strict=True))
 
-    @property
+    @cached_property
     def value(self) -> float:
-        if self.by_parameter is None:
-            self.norm = float(self.norm)
-        return float(self.norm)
+        return (
+            float(Later(self.norm)) if self.by_parameter is None else math.hypot(*self.by_parameter.values())
+        )
 
     @classmethod
     def measure(cls, parameters: list[Tensor], scale: Tensor | None = None) -> Gradients:
@@ -73,7 +76,7 @@ class Gradients:
             mesh = parameters[0].device_mesh  # type: ignore[attr-defined]
             torch.distributed.all_reduce(norms := norms.square(), group=mesh.get_group())
             norms = norms.sqrt()
-        return cls(norms.norm(), (parameters, norms))
+        return cls(norms.norm(), (parameters, Later(norms)))
 
 
 @dataclass
@@ -92,7 +95,7 @@ class Update:
     parameters: list[Tensor]
     gradients: Gradients
     clip: Clip | None
-    scale: float | None
+    scale: SupportsFloat | None
     is_applied: bool = True
 
     @property
@@ -141,7 +144,7 @@ class Events:
 
     def before_clip(self, clip: Clip) -> None: ...
 
-    def before_unscale(self, optimizer: Optimizer, scale: float) -> None:
+    def before_unscale(self, optimizer: Optimizer, scale: SupportsFloat) -> None:
         """The gradient scaler is about to divide the optimiser's gradients by `scale`."""
 
     def screen_update(self, update: Update) -> None:
@@ -153,6 +156,11 @@ class Events:
         """Follows `before_update`, in inspected updates only."""
 
     def after_update(self, update: Update) -> None: ...
+
+    def screen_records(self, records: list[Record]) -> None:
+        """May take out those that the device has masked."""
+
+    def after_records(self) -> None: ...
 
     def on_records(self, records: list[Record]) -> None:
         """The latest updates. They come several at a time, which is much cheaper than one by one."""

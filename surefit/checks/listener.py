@@ -12,9 +12,11 @@ from torch.optim import Optimizer
 
 from .events import Backward, Clip, Gradients, Update
 from .findings import TrainingFault
+from .later import Later
 from .observer import Observer
 from .spies import Spying
 from .tensors import is_sharded, with_gradients
+from .torch_internals import scale_of
 from .wrappers import unwrapped
 
 _Call = Callable[..., Any]
@@ -26,7 +28,7 @@ class Listener(Spying):
         self._measured: dict[Optimizer, Gradients] = {}  # before clipping
         self._clips: dict[Optimizer, Clip] = {}
         self._unscaled: set[Optimizer] = set()
-        self._scale: float | None = None
+        self._scale: Later | None = None
         self._scaled: tuple[Any, Any] | None = None  # a scaled loss, and the loss itself
         self._update: Update | None = None
         self._hooks = ExitStack()
@@ -138,7 +140,7 @@ class Listener(Spying):
         if optimizer not in self._run.optimizers or not scaler.is_enabled():
             return call(scaler, given, *args, **kwargs)
         self._note_unscale(scaler, optimizer)
-        step, self._scale = self._run.step, scaler.get_scale()
+        step, self._scale = self._run.step, Later(scale_of(scaler))
         try:
             result = call(scaler, given, *args, **kwargs)
             if self._run.step == step:  # the scaler saw an overflow and left the optimiser alone
@@ -152,7 +154,7 @@ class Listener(Spying):
         if scaler.is_enabled() and optimizer in self._run.optimizers and optimizer not in self._unscaled:
             self._unscaled.add(optimizer)
             self._measured.pop(optimizer, None)
-            self._run.emit("before_unscale", optimizer, scaler.get_scale())
+            self._run.emit("before_unscale", optimizer, Later(scale_of(scaler)))
 
     # The optimisers
 
@@ -180,7 +182,7 @@ class Listener(Spying):
             scale = getattr(optimizer, "grad_scale", None)  # a fused optimiser unscales as it steps
             gradients = Gradients.measure(parameters, scale)
         update = Update(optimizer, parameters, gradients, self._clips.pop(optimizer, None), self._scale)
-        update.is_applied = self._scale is None or math.isfinite(update.norm)
+        update.is_applied = self._scale is None or self._run.reads_late or math.isfinite(update.norm)
         self._update = update
         self._run.begin_update(update)
 

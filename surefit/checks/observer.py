@@ -6,7 +6,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -16,6 +15,7 @@ from .calls import Call
 from .events import Backward, Events, Record, Update
 from .findings import Report, TrainingFault, listing
 from .hooks import readable
+from .later import Later
 from .tensors import is_sharded, parameter_names
 
 _FIRST_INSPECTIONS = 5
@@ -77,11 +77,11 @@ class Observer:
         self.is_epoch_start = False
         self.detail_interval: int | None = None
         self.is_inspecting = True
-        self.losses: list[Any] = []  # tensors, if they are read late
+        self.losses: list[Any] = []  # still on the device, if they are read late
         self.reads_late = self.must_share = self.can_recover = False
         self.screen: Callable[[Update], bool] | None = None
         self.loss_factor: Callable[[], float] | None = None
-        self.unread: list[Record] = []
+        self.unread: list[tuple[Any, ...]] = []  # records whose numbers may be on the device
         self.reported: set[str] = set()
         self._handlers: dict[str, list[Any]] = {event: [] for event in _EVENTS}
         self._reports: dict[Any, Report] = {}  # of each rule
@@ -157,9 +157,12 @@ class Observer:
             self.emit("after_logged_batch")
 
     def flush(self) -> None:
-        records, self.unread = self.unread, []
+        unread, self.unread = self.unread, []
+        records = list(map(as_numbers, unread))
+        self.emit("screen_records", records)
         if records:
-            self.emit("on_records", _read(records) if self.reads_late else records)
+            self.emit("on_records", records)
+        self.emit("after_records")
 
     def finish(self) -> None:
         self.flush()
@@ -225,8 +228,8 @@ class Observer:
 
     def begin_backward(self, backward: Backward) -> None:
         if self.loss_factor is not None:
-            loss = backward.loss.detach().mean() if self.reads_late else backward.value
-            self.losses.append(loss * self.loss_factor())
+            factor = self.loss_factor()
+            self.losses.append(backward.later(factor) if self.reads_late else backward.value * factor)
         self._is_between_updates = False
         self.emit("before_backward", backward)
         if self.is_inspecting:
@@ -264,9 +267,8 @@ class Observer:
         self.emit("after_update", update)
         losses, self.losses = self.losses, []
         if update.is_applied and update.parameters:
-            loss = sum(losses) / len(losses) if losses else None
-            norm: Any = update.gradients.norm if self.reads_late else update.norm
-            self.unread.append(Record(self.step, update.optimizer, loss, norm, update.clip))
+            norm = Later(update.gradients.norm) if self.reads_late else update.norm
+            self.unread.append((self.step, update.optimizer, losses, norm, update.clip))
         if self.is_inspecting or (len(self.unread) >= _RECORDS_AT_ONCE and not self.reads_late):
             self.flush()
         self.step += 1
@@ -276,8 +278,8 @@ class Observer:
         self._is_between_updates = True
 
 
-def _read(records: list[Any]) -> list[Record]:
-    """Brings their tensors to the host, all in one transfer."""
-    tensors = [value.float() for record in records for value in record if isinstance(value, Tensor)]
-    numbers = iter(torch.stack(tensors).tolist() if tensors else [])
-    return [Record(*(next(numbers) if isinstance(v, Tensor) else v for v in record)) for record in records]
+def as_numbers(unread: tuple[Any, ...]) -> Record:
+    step, optimizer, losses, norm, clip = unread
+    return Record(
+        step, optimizer, sum(map(float, losses)) / len(losses) if losses else None, float(norm), clip
+    )

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .later import Later
 from .torch_internals import foreach, uncompiled_name
 
 
@@ -127,7 +128,7 @@ def norms_on_device(tensors: Iterable[Tensor]) -> Tensor:
 
 
 def norms_of(tensors: Iterable[Tensor]) -> list[float]:
-    return norms_on_device(tensors).tolist()
+    return Later(norms_on_device(tensors)).get()
 
 
 def gradient_norms(parameters: Iterable[Tensor]) -> dict[Tensor, float]:
@@ -148,7 +149,11 @@ def fingerprint(parameters: Iterable[Tensor]) -> list[Tensor]:
 
 def is_unchanged(parameters: Iterable[Tensor], before: list[Tensor]) -> bool:
     now = fingerprint(parameters)
-    return len(now) == len(before) and all(map(torch.equal, now, before))
+    if len(now) != len(before) or len({each.device for each in (*now, *before)}) != 1:
+        return len(now) == len(before) and all(
+            int(this) == int(that) for this, that in zip(now, before, strict=True)
+        )
+    return bool(Later((torch.stack(now) == torch.stack(before)).all()).get())
 
 
 def parameter_names(model: nn.Module) -> dict[Tensor, str]:

@@ -158,6 +158,12 @@ def mask_step(optimizer: Optimizer, is_bad: Tensor | None) -> None:
         vars(optimizer)["found_inf"] = is_bad.float()
 
 
+@private("Reading the scaler's scale without waiting", lambda scaler: scaler.get_scale())
+def scale_of(scaler: Any) -> Tensor | float:
+    scale = scaler._get_scale_async()
+    return scaler.get_scale() if scale is None else scale.clone()
+
+
 @private("Exact resuming on more than two processes")
 def settle_buckets(ddp: Any) -> None:
     """DDP regroups its gradients once, in the order of its first backward pass. This is that pass."""

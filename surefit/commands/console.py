@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import lightning
-import torch
 from lightning import LightningModule, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities import rank_zero_only
@@ -18,6 +17,7 @@ from torch import nn
 
 from surefit.checks import TrainingFault
 from surefit.commands.processes import was_started_by_us
+from surefit.devices import name_of
 from surefit.errors import InputError
 from surefit.printing import console
 
@@ -65,7 +65,7 @@ def run_command(command: Callable[[list[str]], int], args: list[str]) -> int:
 
 def show_setup(trainer: Trainer, split_sizes: Mapping[str, int], notes: list[str]) -> None:
     device = trainer.strategy.root_device
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    name = name_of(device)
     count = f"{trainer.world_size} x " if trainer.world_size > 1 else ""
     console.print(f"Device: {count}{name}, precision {trainer.precision}")
     if split_sizes:

@@ -13,7 +13,7 @@ from surefit.checks.codes import SEVERITIES
 from surefit.checks.findings import log
 from surefit.commands.console import show_metrics
 from surefit.commands.saved_run import SavedRunParser
-from surefit.commands.trainer import QUIET, as_list, device_type_for, make_trainer
+from surefit.commands.trainer import QUIET, as_list, device_for, make_trainer
 from surefit.data import DataModule
 from surefit.data.fingerprint import fingerprint_of
 from surefit.errors import require
@@ -34,9 +34,7 @@ def evaluate_run(stage: _Stage, args: list[str]) -> int:
     ignore = [code for code in as_list(guards["ignore"]) if code in SEVERITIES]
     severity = {code: grade for code, grade in (guards["severity"] or {}).items() if code in SEVERITIES}
     settings = vars(options.trainer) | QUIET | {"default_root_dir": saved.path.parent}
-    settings["precision"] = settings["precision"] or saved.precision_on(
-        device_type_for(settings["accelerator"])
-    )
+    settings["precision"] = settings["precision"] or saved.precision_on(device_for(settings).type)
     settings["callbacks"] = default_callbacks(ignore, severity) if guards["enabled"] else []
     trainer = make_trainer(settings)
     metrics = evaluate(stage, trainer, model, data)

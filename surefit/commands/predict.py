@@ -1,7 +1,7 @@
 from pathlib import Path
 
 from surefit.commands.saved_run import SavedRunParser
-from surefit.commands.trainer import device_type_for
+from surefit.commands.trainer import device_for
 from surefit.errors import InputError, require
 from surefit.printing import console
 from surefit.runs.folder import write_output
@@ -22,6 +22,7 @@ def main(args: list[str]) -> int:
         "--temperature", type=float, default=0.8, help="For a language model: 0 is the safest."
     )
     parser.add_argument("--seed_everything", type=int, default=0, help="For a language model or a GAN.")
+    parser.add_device_arguments()
     options, saved = parser.parse_run(args)
     source, output = options.input and Path(options.input).expanduser(), Path(options.output).expanduser()
     require(not source or source.exists(), f"There is no file or folder {source}.")
@@ -42,7 +43,7 @@ def main(args: list[str]) -> int:
         "Predictions are written as CSV. Name --output so.",
     )
     request = Request(data, source or None, options.length, options.temperature, options.seed_everything)
-    write_output(output, task.to(device_type_for("auto")).predict_file(request))
+    write_output(output, task.to(device_for(vars(options.trainer))).predict_file(request))
     for note in [*getattr(data, "notes", []), *task.target_kind.notes(getattr(data, "preprocessing", {}))]:
         console.print(note)
     console.print(f"Wrote {output}")

@@ -29,11 +29,14 @@ class SavedRunParser(ArgumentParser):
             help="Changes to the run's data arguments, as in --data.path DIR.",
         )
 
-    def add_trainer_arguments(self) -> None:
-        self.add_argument("--trainer.accelerator", type=str, default="auto", help="cpu, cuda or mps.")
+    def add_device_arguments(self) -> None:
+        self.add_argument("--trainer.accelerator", type=str, default="auto", help="Such as cpu, cuda or mps.")
         self.add_argument(
             "--trainer.devices", type=int | list[int] | str, default=1, help="How many, or which."
         )
+
+    def add_trainer_arguments(self) -> None:
+        self.add_device_arguments()
         self.add_argument("--trainer.precision", type=str | int | None, help="Unless set, that of the run.")
 
     def parse_run(self, args: list[str]) -> tuple[Namespace, SavedRun]:

@@ -7,11 +7,14 @@ import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.profilers import PassThroughProfiler
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from surefit.commands.processes import strategy_for
+from surefit.devices import native_precision
 from surefit.errors import InputError, require
 from surefit.lightning_internals import has_checkpoint_io
-from surefit.recipe.hardware import native_precision, tune_backend
+from surefit.recipe.hardware import tune_backend
 from surefit.runs.checkpoints import AtomicCheckpointIO
 
 QUIET: dict[str, Any] = dict.fromkeys(
@@ -38,20 +41,21 @@ def make_trainer(options: dict[str, Any], model: LightningModule | None = None) 
         require(options.get(name) != 0, f"trainer.{name} is 0, so nothing would be trained.")
     require((options.get("gradient_clip_val") or 0) >= 0, "trainer.gradient_clip_val must be 0 or more.")
 
-    device_type = device_type_for(options.get("accelerator", "auto"))
+    device = device_for(options)
     plugins = as_list(options.get("plugins"))
     if options.get("precision") is None and not any(isinstance(plugin, Precision) for plugin in plugins):
-        options = options | {"precision": native_precision(device_type)}
-    tune_backend(device_type)
+        options = options | {"precision": native_precision(device)}
     has_own_io = has_checkpoint_io(options.get("strategy"))
     if not has_own_io and not any(hasattr(plugin, "save_checkpoint") for plugin in plugins):
         plugins.append(AtomicCheckpointIO())
     options = options | {"plugins": plugins, "profiler": options.get("profiler") or _NoProfiler()}
     try:
         options["strategy"] = strategy_for(options, model)
-        return Trainer(**options)
+        trainer = Trainer(**options)
     except (ValueError, TypeError, RuntimeError, ImportError) as error:
         raise InputError(f"Cannot build the trainer: {error}") from error
+    tune_backend(device, trainer.precision)
+    return trainer
 
 
 def as_list(value: Any) -> list[Any]:
@@ -61,9 +65,12 @@ def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def device_type_for(accelerator: Any) -> str:
-    if accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available():
-        return "cuda"
-    if accelerator in ("auto", "gpu", "mps") and torch.backends.mps.is_available():
-        return "mps"
-    return "cpu" if accelerator in ("auto", "cpu") else "other"
+def device_for(options: dict[str, Any]) -> torch.device:
+    """The one that a Trainer with these arguments chooses for this process."""
+    if isinstance(options.get("strategy"), SingleDeviceStrategy):
+        return options["strategy"].root_device
+    chosen = {key: options[key] for key in ("accelerator", "devices", "num_nodes") if key in options}
+    try:
+        return Trainer(**{"devices": 1} | chosen, **QUIET).strategy.root_device
+    except (ValueError, TypeError, RuntimeError, MisconfigurationException) as error:
+        raise InputError(f"Cannot build the trainer: {error}") from error

@@ -21,10 +21,11 @@ from torch.utils.data import (
 )
 
 from surefit.checks.findings import log
-from surefit.checks.randomness import seeded
+from surefit.checks.randomness import TorchRandomState, seeded
 from surefit.data.sampling import HOLE, Dealing, EpochSampler, mix
 from surefit.data.streams import Preview, SizedStreamBatches, StreamBatches, has_state
 from surefit.data.workers import start_worker, usable_cores
+from surefit.devices import gains_from_pinning, memory_of
 from surefit.errors import require
 
 _Transform = Callable[[Tensor], Tensor]
@@ -58,7 +59,7 @@ def make_loader(
         "num_workers": num_workers,
         "persistent_workers": num_workers > 0,
         "worker_init_fn": start_worker,
-        "pin_memory": num_workers > 0 and device.type == "cuda",
+        "pin_memory": num_workers > 0 and gains_from_pinning(device),
         "generator": torch.Generator().manual_seed(seed),
     }
     finish = _Finish(transform, augment, collate)
@@ -168,17 +169,14 @@ class _Batches(Dataset):
 @contextmanager
 def _seeded_torch(seed: int, device: torch.device) -> Iterator[None]:
     """Much cheaper than torch.manual_seed inside fork_rng, which matters once a batch."""
-    generators = [torch.default_generator]
-    if device.type == "cuda":
-        generators.append(torch.cuda.default_generators[device.index])
-    states = [generator.get_state() for generator in generators]
+    before = TorchRandomState(device)
     try:
-        for generator in generators:
-            generator.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)
+        if device.type != "cpu" and hasattr(module := torch.get_device_module(device), "manual_seed"):
+            module.manual_seed(seed)
         yield
     finally:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
+        before.restore()
 
 
 def _as_is(batch: Any) -> Any:
@@ -186,8 +184,5 @@ def _as_is(batch: Any) -> Any:
 
 
 def _fits(dataset: TensorDataset, device: torch.device) -> bool:
-    """Data may take a quarter of a GPU's free memory; training needs the rest."""
-    if device.type != "cuda":
-        return False
-    free, _ = torch.cuda.mem_get_info(device)
-    return sum(tensor.nbytes for tensor in dataset.tensors) < free / 4
+    """Data may take a fifth of a device's memory; training needs the rest."""
+    return device.type != "cpu" and sum(tensor.nbytes for tensor in dataset.tensors) < memory_of(device) / 5

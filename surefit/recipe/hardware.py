@@ -3,38 +3,28 @@
 import ctypes
 import os
 import platform
-from typing import Literal
+from functools import cache
 
 import torch
 from torch import nn
 
-from surefit.checks.torch_internals import cpu_has_bf16
-
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
-def native_precision(device_type: str) -> Literal["bf16-mixed", "16-mixed", "32-true"]:
-    """Half precision only where the hardware has it: emulated, it is several times slower than fp32."""
-    if device_type == "cuda":
-        major, _ = torch.cuda.get_device_capability()
-        if major >= 8:
-            return "bf16-mixed"
-        if major == 7:
-            return "16-mixed"
-    if device_type == "cpu" and cpu_has_bf16():
-        return "bf16-mixed"
-    return "32-true"
-
-
-def tune_backend(device_type: str) -> None:
-    """Lets CUDA use its tensor cores for the products that stay in fp32 (TF32)."""
-    if device_type == "cuda":
-        torch.set_float32_matmul_precision("high")
+def tune_backend(device: torch.device, precision: str) -> None:
+    """Under mixed precision, the products that stay in fp32 may use TF32. In full precision none does."""
+    if device.type == "cpu":
+        keep_freed_memory()
     else:
+        is_mixed, usual = precision.endswith("mixed"), _first_matmul_precision()
+        torch.set_float32_matmul_precision("high" if is_mixed else usual)
+        torch.backends.cudnn.allow_tf32 = is_mixed or usual != "highest"
+    if not torch.accelerator.is_available():
         # Lightning sets this, and then every optimiser step searches for NVIDIA's library again.
         os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
-    if device_type == "cpu":
-        keep_freed_memory()
+
+
+_first_matmul_precision = cache(torch.get_float32_matmul_precision)  # torch's own, or the user's choice
 
 
 def keep_freed_memory() -> None:

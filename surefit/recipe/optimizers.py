@@ -4,9 +4,11 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from surefit.devices import can_fuse
 from surefit.errors import InputError
 from surefit.recipe.settings import Recipe
 
@@ -33,9 +35,7 @@ def make_optimizer(
         for name in ("lr", "weight_decay", "momentum", "betas", "eps")
         if name in accepted and (value := getattr(recipe, name)) is not None
     }
-    # Fused SGD is left out: it fails on unfrozen layers, and on a first update that the scaler skips.
-    is_adam = recipe.optimizer in ("Adam", "AdamW")
-    if is_adam and "foreach" not in recipe.optimizer_args and _can_fuse(net):
+    if recipe.optimizer in ("Adam", "AdamW", "SGD") and _can_fuse(net, recipe):
         options["fused"] = True
 
     exempt = {p for m in net.modules() if isinstance(m, _NORMALIZATIONS) for p in m.parameters()}
@@ -51,13 +51,26 @@ def make_optimizer(
 
     build: Any = recipe.optimizer_class
     try:
-        return build(list(groups.values()), **(options | recipe.optimizer_args))
+        optimizer = build(list(groups.values()), **(options | recipe.optimizer_args))
     except (ValueError, TypeError) as error:
         raise InputError(f"Cannot build the optimizer {recipe.optimizer}: {error}") from error
+    if recipe.optimizer == "SGD":
+        optimizer.register_step_pre_hook(_start_momentum_at_zero)
+    return optimizer
 
 
-def _can_fuse(net: nn.Module) -> bool:
+def _can_fuse(net: nn.Module, recipe: Recipe) -> bool:
     """A fused optimiser updates all weights in one kernel, but only dense real ones."""
-    if any(getattr(module, "sparse", False) for module in net.modules()):
+    is_sparse = any(getattr(module, "sparse", False) for module in net.modules())
+    # With dampening, a momentum that starts at zero is not SGD's own first step.
+    if is_sparse or "foreach" in recipe.optimizer_args or recipe.optimizer_args.get("dampening"):
         return False
-    return all(p.device.type in ("cpu", "cuda") and p.is_floating_point() for p in net.parameters())
+    return all(p.is_floating_point() and can_fuse(recipe.optimizer_class, p.device) for p in net.parameters())
+
+
+def _start_momentum_at_zero(optimizer: Optimizer, *_: Any) -> None:
+    """Fused SGD fails on a layer that is unfrozen late, and keeps garbage if its first update is masked."""
+    for group in optimizer.param_groups:
+        for p in group["params"] if group["momentum"] and group["fused"] else ():
+            if p.requires_grad and p not in optimizer.state:
+                optimizer.state[p]["momentum_buffer"] = torch.zeros_like(p)

@@ -143,11 +143,11 @@ class Task(LeanModule, LightningModule):
 
     def on_train_start(self) -> None:
         # A run that has gone back to an earlier state may have left a step or a validation unfinished.
-        self._scores, self._losses, self._weighting = Scores(), TrainingLosses(), CountWeighting()
+        self._scores, self._weighting = Scores(), CountWeighting()
 
     def training_step(self, batch: Any, batch_idx: int) -> STEP_OUTPUT:
         output = self._counted(batch)
-        self._weighting.count = output.count  # type: ignore[assignment]
+        self._losses.count = self._weighting.count = output.count  # type: ignore[assignment]
         return output.loss
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
@@ -158,9 +158,13 @@ class Task(LeanModule, LightningModule):
             return super().backward(loss, weight)
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
-        for name, value in (outputs or {}).items():  # a step may return more losses, by name
-            if name.endswith("loss"):
-                self._losses.add(name, value, self._weighting.count)
+        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        if self._losses not in callbacks:
+            self._losses.on_train_batch_end(self.trainer, self, outputs)
+            callbacks[:] = [
+                self._losses,
+                *(each for each in callbacks if not isinstance(each, TrainingLosses)),
+            ]
         if is_due(self.trainer):
             self._losses.log(self.trainer)
 
@@ -259,7 +263,7 @@ class Task(LeanModule, LightningModule):
     def predict_file(self, request: Request) -> bytes:
         """What `predict` writes: a CSV with a row for each input."""
         inputs = request.read_inputs()
-        with torch.inference_mode():
+        with torch.no_grad():
             placed = (map_tensors(lambda tensor: tensor.to(self.device), each) for each in inputs.batches)
             outputs = join([logits_in(call_with(self, batch)).cpu() for batch in placed])
         columns = self.prediction_columns(outputs, getattr(request.data, "preprocessing", {}))

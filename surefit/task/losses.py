@@ -1,5 +1,6 @@
 """What a step returns, and the means of its loss for logging."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,10 @@ from lightning import Trainer
 from torch import Tensor
 from torchmetrics import Metric
 
+from surefit.callbacks.base import Callback
 from surefit.callbacks.logging import log_values
+from surefit.checks.distributed import gather
+from surefit.checks.later import Later
 
 
 @dataclass
@@ -52,25 +56,34 @@ class Perplexity(MeanLoss):
         return super().compute().exp()
 
 
-class TrainingLosses:
-    """A `self.log` costs as much as a small net's forward pass, so this logs one mean for many steps."""
+class TrainingLosses(Callback):
+    """A `self.log` costs as much as a small net's forward pass, so this logs one mean for many steps.
+
+    It comes before the guards, so that its values travel to the host with theirs.
+    """
 
     def __init__(self) -> None:
-        self._unlogged: dict[str, list[tuple[Tensor, Tensor | float]]] = {}
+        self.count: Tensor | float = 1  # of the present batch
+        self._unlogged: dict[str, list[tuple[Later, Later]]] = {}
 
-    def add(self, name: str, loss: Tensor, count: Tensor | float) -> None:
-        self._unlogged.setdefault(name, []).append((loss.detach(), count))
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._unlogged = {}
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, *_: Any) -> None:
+        for name, loss in (outputs or {}).items():  # a step may return more losses, by name
+            if name.endswith("loss"):
+                mean = loss.float().mean() if loss.ndim else loss
+                self._unlogged.setdefault(name, []).append((Later(mean), Later(self.count)))
 
     def log(self, trainer: Trainer) -> None:
         unlogged, self._unlogged = self._unlogged, {}
         values: dict[str, float] = {"epoch": trainer.current_epoch}
         for name, entries in unlogged.items():
-            losses = torch.stack([loss for loss, _ in entries]).float().view(len(entries), -1).mean(dim=1)
-            counts = torch.stack([torch.as_tensor(count) for _, count in entries]).to(losses)
-            sums = torch.stack([(losses * counts).nansum(), (counts * ~losses.isnan()).sum()])
-            total, count = trainer.strategy.reduce(sums)
+            own = [(float(loss), float(count)) for loss, count in entries]
+            pairs = [pair for each in gather(own) for pair in each if not math.isnan(pair[0])]
+            total, count = sum(loss * count for loss, count in pairs), sum(count for _, count in pairs)
             # Lightning has divided the main loss by the number of batches in an update.
             factor = trainer.accumulate_grad_batches if name == "loss" else 1
-            values[f"train/{name}"] = float(total / count) * factor
+            values[f"train/{name}"] = total / count * factor if count else math.nan
         if unlogged:
             log_values(trainer, values)

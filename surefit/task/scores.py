@@ -11,12 +11,17 @@ from torchmetrics import Metric
 from surefit.errors import require
 from surefit.task.losses import MeanLoss, StepOutput
 
+_MOST_BYTES = 2**26
+
 
 class Scores:
     """Not a submodule of the task, so that a metric's own weights stay out of its checkpoints."""
 
     def __init__(self) -> None:
         self._of_set: dict[int, dict[str, Metric]] = {}
+        self._held: list[tuple[Any, Any]] = []  # predictions and targets that the metrics have yet to get
+        self._held_kind: Any = None
+        self._held_bytes = 0
 
     def update(self, index: int, output: StepOutput, make: Callable[[], dict[str, Metric]]) -> None:
         if index not in self._of_set:
@@ -24,17 +29,40 @@ class Scores:
         prediction = output.prediction
         if isinstance(prediction, Tensor) and prediction.dtype in (torch.float16, torch.bfloat16):
             prediction = prediction.float()
-        for name, metric in self._of_set[index].items():
+        for metric in self._of_set[index].values():
             if isinstance(metric, MeanLoss):
                 metric.update(output.loss, output.count)  # type: ignore[arg-type]
-            else:
+        if all(isinstance(metric, MeanLoss) for metric in self._of_set[index].values()):
+            return
+        pair = prediction, output.target
+        kind = [
+            (each.shape[1:], each.dtype, each.is_cpu) if torch.is_tensor(each) and each.ndim else None
+            for each in pair
+        ]
+        if (index, kind) != self._held_kind or self._held_bytes > _MOST_BYTES:
+            self._release()
+        self._held, self._held_kind = [*self._held, pair], (index, kind)
+        if None in kind or pair[0].is_cpu:
+            self._release()
+        else:
+            self._held_bytes += pair[0].nbytes + pair[1].nbytes
+
+    def _release(self) -> None:
+        """Many metrics make the host wait in each update, so on a device they get many batches as one."""
+        held, self._held, self._held_bytes = self._held, [], 0
+        if not held:
+            return
+        prediction, target = held[0] if len(held) == 1 else map(torch.cat, zip(*held, strict=True))
+        for name, metric in self._of_set[self._held_kind[0]].items():
+            if not isinstance(metric, MeanLoss):
                 require(prediction is not None, f"The metric {name!r} needs a prediction from step_output.")
-                metric.update(prediction, output.target)
+                metric.update(prediction, target)
 
     def log(
         self, task: LightningModule, split: str, loaders: Any, make: Callable[[], dict[str, Metric]]
     ) -> None:
         """Each set under its name, or its number if it has none. The first also goes under no name."""
+        self._release()
         of_set, self._of_set = self._of_set, {}
         is_several = isinstance(loaders, list | tuple) and len(loaders) > 1
         names = list(loaders) if isinstance(loaders, Mapping) else range(len(loaders)) if is_several else [""]

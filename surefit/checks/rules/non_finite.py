@@ -23,7 +23,7 @@ from .no_targets import NoTargets, lacks_targets
 
 CODES = ("non-finite-data", "non-finite-loss", "non-finite-gradient")
 DATA_FIX = "fill or drop missing values, and look for a division by 0 in the preprocessing."
-_MOST_OVERFLOWS = 30  # in a row: by then the scaler has halved its scale to far below 1
+MOST_OVERFLOWS = 30  # in a row: by then the scaler has halved its scale to far below 1
 _MOST_PASSES = 256
 _MOST_SAVED = 100  # batches that were left out
 _RECOVER = " To have the run go back and carry on by itself, add --guards.recover 3."
@@ -96,23 +96,13 @@ class NonFinite(Rule):
         is_loss_sound = not vote.result() if vote else bad_loss is None
         if self._is_screened_out(update):
             return
-        if is_loss_sound and math.isfinite(update.norm):
-            self._overflows = 0
-            self._healthy_updates += 1
-            return
-        if (
-            is_loss_sound
-            and update.clip is None
-            and update.scale is None
-            and not (self.run.is_sharded or _non_finite(update.optimizer))
-        ):
+        is_harmless = update.clip is None and update.scale is None and not self.run.is_sharded
+        if is_loss_sound and is_harmless and math.isinf(update.norm) and not _non_finite(update.optimizer):
             return  # only the norm overflowed, and nothing depends on it
-        if is_loss_sound and update.scale is not None:
-            self._overflows += 1
-            if self._overflows < _MOST_OVERFLOWS:
-                return
-        if self.report.skips < self.max_skips:
-            self._skip(update)
+        verdict = self._verdict(is_loss_sound, update.norm, update.scale is not None, self.run.step)
+        if verdict == "skipped":
+            self._withdraw(update)
+        if verdict != "fault":
             return
         if is_loss_sound:
             self._explain_gradient(update.optimizer, update.norm, loss)
@@ -137,13 +127,22 @@ class NonFinite(Rule):
             parameter.grad = None  # every optimiser passes over such a parameter, and keeps its state
         self._restore_buffers()
 
-    def _skip(self, update: Update) -> None:
+    def _verdict(self, is_loss_sound: bool, norm: float, has_scaler: bool, step: int) -> str:
+        """Counts an update as sound, an overflow that the scaler handles, skipped, or a fault."""
+        if is_loss_sound and math.isfinite(norm):
+            self._overflows = 0
+            self._healthy_updates += 1
+            return "sound"
+        if is_loss_sound and has_scaler:
+            self._overflows += 1
+            if self._overflows < MOST_OVERFLOWS:
+                return "overflow"
+        if self.report.skips >= self.max_skips:
+            return "fault"
         self.report.skips += 1
-        self._withdraw(update)
         if self.report.skips == 1:
-            log.warning(
-                "Skipping the non-finite update %d. Up to %d are skipped.", self.run.step, self.max_skips
-            )
+            log.warning("Skipping the non-finite update %d. Up to %d are skipped.", step, self.max_skips)
+        return "skipped"
 
     # A NaN in evaluation spares the weights, but no checkpoint would ever count as the best.
 

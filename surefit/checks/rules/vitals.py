@@ -1,6 +1,7 @@
 """What recovery sees of a run, and the updates that it leaves out."""
 
 import math
+from collections.abc import Callable
 from statistics import fmean
 from typing import Any
 
@@ -10,10 +11,11 @@ from .. import graph
 from ..distributed import gather, highest
 from ..events import Backward, Record, Update
 from ..health import Health
+from ..later import Later
 from ..observer import is_routinely_inspected
 from ..rule import Rule
 from ..scored import scored_in
-from ..tensors import can_keep_statistics, is_finite
+from ..tensors import can_keep_statistics
 from .curves import classes_in
 from .units import are_most, units_of
 
@@ -75,11 +77,15 @@ class Vitals(Rule):
                     self.health.note_units(step, all(each[4] for each in same))
         return self.health
 
-    def are_statistics_sound(self) -> bool:
+    def ask_statistics(self) -> Callable[[], bool]:
         """Huge inputs make BatchNorm's variance infinite for good, and only evaluation would show it."""
         layers = filter(can_keep_statistics, self.run.model.modules())
         variances = [each.running_var for each in layers if each.running_var is not None]
-        return not (variances and highest(not is_finite(torch.cat(variances))))  # type: ignore[arg-type]
+        are_finite = Later(torch.cat(variances).isfinite().all() if variances else True)  # type: ignore[arg-type]
+        return lambda: not (variances and highest(not are_finite.get()))
+
+    def are_statistics_sound(self) -> bool:
+        return self.ask_statistics()()
 
     def loss_of(self, update: Update) -> float:
         """The mean over the batches and processes of the update in progress."""

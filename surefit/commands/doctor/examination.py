@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 from lightning import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.accelerators import AcceleratorRegistry
+from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import Tensor, nn
 from torch.nn.parameter import UninitializedBuffer, is_lazy
 
@@ -80,11 +82,10 @@ def examine(
 
         module, trial = _twin_of(module), Trial(result, samples, rules)
         device = device_of(module)
-        defaults: dict[str, Any] = {
-            "max_epochs": 10,
-            "accelerator": device.type,
-            "devices": [device.index] if device.type == "cuda" else 1,
-        }
+        # The strategy places the model and its batches, also on a device whose name Lightning does not know.
+        kind = device.type if device.type in AcceleratorRegistry else "cpu"
+        place = {"accelerator": kind, "devices": 1, "strategy": SingleDeviceStrategy(device)}
+        defaults: dict[str, Any] = {"max_epochs": 10, **place}
         trainer = Trainer(
             **(defaults | trainer_options),
             callbacks=[trial],
