@@ -6,7 +6,7 @@ INSTALLED := .venv/.installed
 .PHONY: help install train test lint format hooks
 
 help:  ## List the targets
-	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "  %-8s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-10s %s\n", $$1, $$2}' Makefile
 
 install: $(INSTALLED)  ## Make .venv, with the tested versions
 
@@ -29,7 +29,10 @@ hooks: $(INSTALLED)  ## Run the lint checks at every git commit
 	$(BIN)/pre-commit install
 
 # surefit only: a new project has no benchmarks
-.PHONY: bench
+.PHONY: bench gpu-check
+gpu-check: $(INSTALLED)  ## Test and time a GPU, and write runs/gpu-check.md; takes ARGS="--help"
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
+
 bench: $(INSTALLED)  ## Measure speed and memory, in about an hour; takes ARGS="--only throughput"
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 # end of surefit only

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from surefit.checks.distributed import gather, highest
 from surefit.checks.torch_internals import private
+from surefit.errors import require
 
 _VALIDATION = ("check_val_every_n_epoch", "_val_check_time_interval")
 
@@ -127,8 +128,9 @@ def begin_epochs_with(
         if has_moved and trainer.current_epoch == 0:  # Lightning started this epoch's iterator long ago
             iter(fetcher)
         fetcher.fetched += done - unread
-        for _ in range(unread):  # a loader draws the same again from the same random state
-            next(fetcher)
+        # A loader draws the same again from the same random state.
+        read = sum(next(fetcher, None) is not None for _ in range(unread))
+        require(read == unread, f"The epoch was at batch {done}, and its loader now gives only {read}.")
         if done:
             progress = loop.batch_progress.current
             progress.ready = progress.completed = progress.started = progress.processed = done
@@ -169,6 +171,8 @@ def end_epochs_together(trainer: Any) -> None:
         trainer.val_check_batch = min(gather(trainer.val_check_batch))
 
     class Together(type(loop._data_fetcher)):  # type: ignore[misc]
+        done: bool
+
         def __next__(self) -> Any:
             batch = None
             with suppress(StopIteration):

@@ -20,10 +20,11 @@ class Shuffled(IterableDataset):
     """Knows nothing of workers or processes, and draws its order from Python's generator."""
 
     def __init__(self, count):
-        self.count = count
+        self.count, self.order = count, list(range(count))
 
     def __iter__(self):
-        return map(sample, random.sample(range(self.count), self.count))
+        random.shuffle(order := list(self.order))
+        return map(sample, order)
 
 
 class Counting(IterableDataset):

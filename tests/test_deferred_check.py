@@ -1,4 +1,4 @@
-"""The path that CUDA takes, which `--guards.latch` also turns on for a CPU."""
+"""The path that accelerators take, which `--guards.latch` also turns on for a CPU."""
 
 import copy
 from collections import Counter
@@ -36,7 +36,7 @@ class CountsReads(lightning.Callback):
 
 class ForbidsWaiting(lightning.Callback):
     def on_train_batch_end(self, trainer, *_):
-        torch.cuda.set_sync_debug_mode("error" if 55 <= trainer.global_step < 95 else "default")
+        torch.cuda.set_sync_debug_mode("error" if 55 <= trainer.global_step < 75 else "default")
 
     def on_exception(self, *_):
         torch.cuda.set_sync_debug_mode("default")
@@ -83,10 +83,17 @@ def test_every_update_does_unless_the_check_is_deferred(fit, reads):
 
 
 @pytest.mark.gpu
-def test_healthy_steps_never_wait_for_the_gpu(fit):
-    assert (
-        fit("--trainer.accelerator", "cuda", "--data.shift", 1, *one_long_epoch(ForbidsWaiting)).status == 0
-    )
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--data.shift 1",
+        "--model.recipe.preset cnn",
+        "--trainer.precision 16-mixed",
+        "--guards.max_skips 2 --guards.recover 2 --trainer.accumulate_grad_batches 2",
+    ],
+)
+def test_healthy_steps_never_wait_for_the_gpu(fit, flags):
+    assert fit("--trainer.accelerator", "cuda", *flags.split(), *one_long_epoch(ForbidsWaiting)).status == 0
 
 
 def test_deferring_changes_neither_the_weights_nor_the_log():

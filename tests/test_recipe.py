@@ -216,7 +216,7 @@ def test_the_mlp_has_batch_norm_and_half_dropout_by_default():
 def test_half_precision_is_chosen_only_where_it_is_native(
     monkeypatch, device, capability, has_bf16, expected
 ):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16)
     assert native_precision(device) == expected
 

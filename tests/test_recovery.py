@@ -14,12 +14,15 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.interruptions import outcome_of
 from benchmarks.recovery import Damage, damage
+from src.tasks.instruction_tuning import InstructionTuning
 from surefit import TrainingFault, default_callbacks
 from surefit.callbacks import Recovery, WeightAverage
 from surefit.checks.health import Health
 from surefit.runs.report import charts
 from tests import toys
 from tests.conftest import summary_of
+from tests.samples import tiny_transformer, write_answers
+from tests.streams import NUMBERS
 
 MLP = ["--model.net", "src.nets.MLP", "--model.net.hidden", "[16]", "--trainer.precision", 32]
 
@@ -209,3 +212,26 @@ def test_a_verdict_does_not_depend_on_when_the_state_was_saved(seed, cut):
     assert (
         whole == resumed and json.dumps(whole.as_dict()["verdict"]) == '{"code": "loss-spike", "first": 120}'
     )
+
+
+def test_a_stream_that_comes_once_goes_on_from_where_it_is(fit):
+    flags = ["--data.kind", "Once", "--data.count", 400, "--trainer.max_steps", 30, "--guards.recover", 1]
+    assert fit(*NUMBERS, *flags, *damage("nan", 12)).status == 0
+    assert summary_of()["steps"] == 30 and len(summary_of()["recoveries"]) == 1
+
+
+class Unfreezes(lightning.Callback):
+    def on_train_epoch_start(self, trainer, pl_module):
+        pl_module.requires_grad_(True) if trainer.current_epoch else None
+
+
+def test_it_goes_back_to_before_pretrained_weights_were_unfrozen(fit):
+    flags = ["--model.net.name", tiny_transformer("base", "gpt2"), "--data.path", write_answers("rows.jsonl")]
+    flags += ["--trainer.callbacks+", f"{__name__}.Unfreezes", "--model", f"{__name__}.FailsOnce"]
+    assert fit(*flags, "--guards.recover", 1, config="instruction_tuning", epochs=2).status == 0
+    assert [each["back_to"] for each in summary_of()["recoveries"]] == [0]
+
+
+class FailsOnce(InstructionTuning):
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) * (torch.nan if self.global_step == 6 else 1)

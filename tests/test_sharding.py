@@ -90,8 +90,10 @@ def test_a_sharded_transformer_is_that_of_one_process_and_opens_in_one(fit, comm
             return os.mkdir, ("sprung",)
 
     (shards / ".metadata").write_bytes(pickle.dumps(Trap()))
+    outline = torch.load("run/checkpoints/best.ckpt")
+    torch.save(outline | {"shards": outline["shards"] | {"files": {}}}, "run/checkpoints/unchecked.ckpt")
     with pytest.raises(InputError, match="more than tensors"):
-        load("run")
+        load("run/checkpoints/unchecked.ckpt")
     assert not Path("sprung").exists()
     (shards / ".metadata").write_bytes(metadata)
     content = bytearray((shards / "__1_0.distcp").read_bytes())
@@ -156,8 +158,9 @@ def test_a_sharded_run_that_recovers_resumes_exactly():
     assert len(list(Path("run/checkpoints").glob("*.shards-*"))) == 2
 
 
-def test_a_finding_on_one_shard_stops_all():
-    several(2, *NUMBERS, *SHARD, *damage("nan", 7, rank=1), status=3)
+@pytest.mark.parametrize("flags", [SHARD, [*SHARD, "--guards.latch", True], ["--guards.latch", True]])
+def test_a_finding_on_one_process_stops_all(flags):
+    several(2, *NUMBERS, *flags, "--guards.max_skips", 1, *damage("nan", 6, 2, rank=1), status=3)
     assert [(each["code"], each["step"]) for each in summary_of()["findings"]] == [("non-finite-data", 8)]
 
 
@@ -210,6 +213,14 @@ def test_three_replicas_resume_exactly_without_searching_for_unused_parameters()
 def test_an_unused_parameter_and_streams_that_end_unevenly_leave_nobody_waiting():
     several(2, *NUMBERS, "--data.kind", "Uneven", "--model.net", "tests.toys.WithSpare")
     assert summary_of()["steps"] == 2 * 32 // 8
+
+
+def test_processes_that_use_different_parameters_must_say_so():
+    flags = [*NUMBERS, *SHARD, "--model.net", "tests.toys.OneExpertEach"]
+    several(2, *flags, status=2)
+    assert "has_unused_parameters" in Path("log").read_text()
+    several(2, *flags, "--model", "tests.toys.LeavesSomeUnused", run_dir="said")
+    assert logged("said", "grad_layer/net.used")[0] > 0 < logged("said", "grad_layer/net.spare")[0]
 
 
 def test_a_gan_is_refused(fit):

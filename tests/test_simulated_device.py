@@ -154,7 +154,7 @@ def test_every_command_runs_there(on_device, command, data):
         on_device.printed.split("--model.recipe.lr")[-1].split()[0]
         in command("lr-find", *digits, "--steps", 12).out
     )
-    on_device("sweep", *digits, "--trials", 2, "--sweep_dir", "sweep")
+    on_device("sweep", *digits, "--trials", 2, "--run_dir", "sweep")
 
 
 SMALL = [
@@ -233,7 +233,9 @@ def test_an_ordinary_update_never_waits_and_a_logged_one_once(on_device, flags):
 @pytest.mark.parametrize("config", ["gan", "language_model", "text_classification", "instruction_tuning"])
 def test_nor_does_one_of_another_task(on_device, data, config):
     flags = briefly.arguments(config, data, *EXACT, *NOTING, "--data.batch_size", 2, updates=24)
-    waits = on_device("fit", *flags, "--trainer.val_check_interval", 1.0)
+    waits = on_device(
+        "fit", *flags, "--trainer.val_check_interval", 1.0, "--trainer.check_val_every_n_epoch", 1
+    )
     lines = ordinary(defaultdict(list, waits), 22)
     assert [line for line in lines if not line.startswith("transformers/")] == []
 

@@ -181,3 +181,12 @@ class WithSpare(nn.Module):
 
     def forward(self, inputs):
         return self.used(inputs)
+
+
+class OneExpertEach(WithSpare):
+    def forward(self, inputs):
+        return (self.spare if os.environ.get("LOCAL_RANK") == "1" else self.used)(inputs)
+
+
+class LeavesSomeUnused(Classification):
+    has_unused_parameters = True

@@ -24,7 +24,7 @@ class GoodStates:
 
     def keep(self, trainer: Trainer, divisor: int) -> None:
         """`divisor` is what the learning rate has been divided by so far."""
-        self.held = [each for each in self.held if each["groups"] == _groups(trainer)]
+        self.held = self.usable(trainer)
         del self.held[1:-1]  # first, so that there are never four
         checkpoint = {
             key: value for key, value in dump_state(trainer).items() if "hyper_parameters" not in key
@@ -39,10 +39,22 @@ class GoodStates:
             "trained": [each.requires_grad for each in module.parameters()],
         })  # fmt: skip
 
+    def usable(self, trainer: Trainer) -> list[State]:
+        groups = _groups(trainer)
+        return [each for each in self.held if each["groups"] == groups]
+
     def before(self, trainer: Trainer, step: int) -> list[State]:
         """Those known to be good, if the trouble began with this update. The first needs no proof."""
-        usable = [each for each in self.held if each["groups"] == _groups(trainer) and each["step"] < step]
+        usable = [each for each in self.usable(trainer) if each["step"] < step]
         return [each for each in usable if each is usable[0] or each["step"] + _PROOF < step]
+
+    def keep_unfrozen(self, trainer: Trainer) -> None:
+        """States leave out frozen pretrained weights. One that has just been unfrozen is still as it was."""
+        for name, weight in trainer.lightning_module.named_parameters(remove_duplicate=False):
+            for state in self.held if weight.requires_grad else ():
+                for key, weights in state["checkpoint"].items():
+                    if key.endswith("state_dict") and name not in weights:
+                        weights[name] = _copy_to_host(weight)
 
     def restore(self, trainer: Trainer, state: State, divisor: int, unchanged: dict[str, Any]) -> None:
         """`unchanged` has the states of the callbacks that do not go back."""

@@ -48,7 +48,7 @@ class Position(Callback):
         self._resumed: dict[str, Any] | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._at_first_loader = {}
+        self._at_first_loader, self._has_trained = {}, False
         around_loader_setup(trainer, lambda: self._setting_up_loader(trainer))
 
     @contextmanager
@@ -89,6 +89,8 @@ class Position(Callback):
                 done, unread = dealer.go_to(done, resumed.get("place"))
         if resumed:
             _keep_place_in_schedule(trainer, resumed, done)
+        if resumed and self._has_trained and getattr(dealer, "comes_once", False):
+            return done, 0, False  # its earlier batches are gone, so it goes on from where it is
         if self._loader_states is not None:
             unread = self._resume_loader(trainer, resumed, done, unread)
         return done, unread, done > unread or (dealer is not None and dealer.dealing.first_sample > 0)
@@ -116,7 +118,7 @@ class Position(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        self._batch = batch_idx
+        self._batch, self._has_trained = batch_idx, True
         self._note_loader_state(trainer)
         if self._resumed is not None:
             self._restore_now(trainer)
@@ -161,6 +163,12 @@ class Position(Callback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         begin_epochs_with(trainer, None)
         around_loader_setup(trainer, None)
+
+
+def can_go_on(checkpoint: dict[str, Any], processes: int) -> bool:
+    """With another number of processes, it must be known which samples of the epoch are done."""
+    positions = checkpoint["positions"]
+    return len(positions) == processes or not positions[0]["batch"] or bool(positions[0].get("place"))
 
 
 def _dealer_of(loader: Any) -> Any:

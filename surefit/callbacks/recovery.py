@@ -10,7 +10,7 @@ from surefit.callbacks.good_states import GoodStates, State
 from surefit.callbacks.guard import Guard, Watcher
 from surefit.callbacks.logging import is_due
 from surefit.callbacks.nan import NaNGuard
-from surefit.callbacks.position import Position
+from surefit.callbacks.position import Position, can_go_on
 from surefit.checks import Rule, TrainingFault
 from surefit.checks.events import Update
 from surefit.checks.findings import log
@@ -56,8 +56,9 @@ class Recovered:
         cure = "The batches that do the damage are left out"
         cure = cure if self.cause == "data" else f"The learning rate is now divided by {self.divisor:,}"
         place = f"update {self.back_to:,}" if self.back_to else "the start"
+        more = ", or more if the next batches are bad too" * (self.code == "non-finite-data")
         heading = f"recovery  {self.code}  step {self.step}"
-        return f"{heading}\n  Going back to {place}. {cure}.\n  To avoid it: {self.flag}"
+        return f"{heading}\n  Going back to {place}. {cure}.\n  To avoid it: {self.flag}{more}"
 
 
 class _BlownUp(Exception):
@@ -87,7 +88,7 @@ class Recovery(Guard):
         self._health = Health()
         self._vitals: Any = None  # while training
         self._last_step = 0
-        self._is_copying = False
+        self._is_copying = self._has_given_up = False
         self._scaler_state: dict[str, Any] | None = None
 
     @property
@@ -105,7 +106,7 @@ class Recovery(Guard):
 
     @property
     def _can_try(self) -> bool:
-        return len(self._done) < self.tries
+        return len(self._done) < self.tries and not self._has_given_up
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
@@ -118,6 +119,7 @@ class Recovery(Guard):
             self._position = next(each for each in callbacks if isinstance(each, Position))
             self._position.at_batch_start = self._at_batch_start
             self.states, self._done, self._health = GoodStates(), [], Health()
+            self._has_given_up = False
             retry_fit_with(trainer, lambda error: self._recover(trainer, error))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
@@ -132,6 +134,12 @@ class Recovery(Guard):
         self._vitals, self._trainer = Vitals(run, self.report), trainer
         self._health.has_one_loss, self._vitals.health = len(run.optimizers) == 1, self._health
         self._last_step, run.can_recover = -1, True
+        self._parameters, self._trained = list(run.model.parameters()), 0
+        if run.step > 1 and not self.states.held and not self._done:
+            self._say(
+                f"Recovery can go back to update {run.step - 1:,} at most, and takes those weights for good. "
+                "If they are damaged, start a new run."
+            )
         return [self._vitals]
 
     # Watching
@@ -166,16 +174,29 @@ class Recovery(Guard):
             health.verdict = health.verdict or BlowUp(_STATISTICS, health.sound_until + 1)
         if health.verdict and self._state_for(health.verdict, "data"):
             raise _BlownUp
+        if health.verdict:
+            self._say(
+                f"The run blew up at update {health.verdict.first}, and there is no state from before that."
+            )
+            self._has_given_up = True
+
+    def _say(self, news: object) -> None:
+        if self._trainer.is_global_zero:
+            log.warning("%s", news)
 
     def _at_batch_start(self, trainer: Trainer, batch_idx: int) -> None:
         step, before = trainer.global_step, self._last_step
         if step == before:  # gradients are being accumulated
             return
-        self._last_step, held = step, self.states.held
+        self._last_step, held = step, self.states.usable(trainer)
         if not held or (step % self.interval < len(trainer.optimizers) and held[-1]["step"] < step):
             self._judge()
             if self._can_try and not (held and self.is_in_doubt()):
                 self._keep_state(trainer)
+        trained = sum(p.requires_grad for p in self._parameters)
+        if trained != self._trained:
+            self._trained = trained
+            self.states.keep_unfrozen(trainer)
         is_screened = bool(self._done and self._under_way())
         self._vitals.run.screen = self._screen if is_screened else None
         self._scaler_state = trainer.precision_plugin.state_dict() if is_screened else None
@@ -271,8 +292,9 @@ class Recovery(Guard):
         )
         state = self._state_for(blow_up, cause)
         if state is None or is_endless or not self._can_try:
-            if trainer.is_global_zero and not self._can_try:
-                log.warning("All %d recoveries are used up.", self.tries)
+            self._say(
+                "Recovery gives up: " + ("the bad data does not end." if is_endless else "no try is left.")
+            )
             return False
 
         done = max(trainer.global_step, self._vitals.run.step - 1)
@@ -284,8 +306,7 @@ class Recovery(Guard):
             each.skipped = min(each.skipped, max(0, state["step"] + 1 - each.step))
         self._done.append(recovered)
         recovered.flag = self._flag_for(recovered)
-        if trainer.is_global_zero:
-            log.warning("%s", recovered)
+        self._say(recovered)
         self._go_back(trainer, state)
         return True
 
@@ -322,14 +343,19 @@ class Recovery(Guard):
                 callback.teardown(trainer, trainer.lightning_module)
             elif isinstance(callback, Guard):
                 callback.report.start_afresh()
-        clocks = {each.state_key: each.state_dict() for each in callbacks if hasattr(each, "time_elapsed")}
+        # Neither time nor the files that a ModelCheckpoint has written go back.
+        fixed = (
+            each for each in callbacks if hasattr(each, "time_elapsed") or hasattr(each, "best_k_models")
+        )
+        unchanged = {each.state_key: each.state_dict() for each in fixed}
         was_active, self._position.is_active, self._vitals = self._position.is_active, True, None
-        self.states.restore(trainer, state, self._divisor, clocks)
+        self.states.restore(trainer, state, self._divisor, unchanged)
         self._position.is_active = was_active
 
     def _flag_for(self, recovered: Recovered) -> str:
         if recovered.code == "non-finite-data":
-            return f"--guards.max_skips {max(1, recovered.skipped)}"
+            skips = sum(getattr(each, "skipped", 0) for each in self._trainer.callbacks)  # type: ignore[attr-defined]
+            return f"--guards.max_skips {skips + (not recovered.skipped)}"
         recipe = getattr(self._trainer.lightning_module, "recipe", None)
         if not getattr(recipe, "lr", None):
             return f"a learning rate {max(10, recovered.divisor):,} times lower"
@@ -353,4 +379,7 @@ class Recovery(Guard):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        self.states.held = checkpoint.get(KEY, self.states.held)
+        if KEY in checkpoint:
+            self.states.held = [
+                each for each in checkpoint[KEY] if can_go_on(each["checkpoint"], trainer.world_size)
+            ]

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, get_args
 from .codes import ALL_CODES, CAUSES, Severity
 
 log = logging.getLogger("surefit")
+RECOVER_FIX = " A new run with --guards.recover 3 would go back and carry on by itself."
 
 
 @dataclass(frozen=True)

@@ -241,5 +241,5 @@ class Health:
     @classmethod
     def from_dict(cls, state: dict[str, Any]) -> "Health":
         parts = {"loss": Climb, "jump": Jump, "collapse": Collapse, "verdict": BlowUp}
-        made = {name: kind(**state[name]) for name, kind in parts.items() if state[name]}
+        made: Any = {name: kind(**state[name]) for name, kind in parts.items() if state[name]}
         return cls(**state | made | {"norms": {key: Climb(**each) for key, each in state["norms"].items()}})

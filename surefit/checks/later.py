@@ -15,13 +15,14 @@ class Later:
     __slots__ = ("__weakref__", "_value")
 
     def __init__(self, value: Tensor | float) -> None:
-        self._value: Any = value
-        if isinstance(value, Tensor):
-            self._value = value.tolist() if value.is_cpu else value.detach()
-            _unread.extend([] if value.is_cpu else [weakref.ref(self)])
+        self._value: Any = value.detach() if isinstance(value, Tensor) and value.requires_grad else value
+        if isinstance(value, Tensor) and not value.is_cpu:
+            _unread.append(weakref.ref(self))
 
     def get(self) -> Any:
-        if isinstance(self._value, Tensor):
+        if isinstance(self._value, Tensor) and self._value.is_cpu:
+            self._value = self._value.tolist()
+        elif isinstance(self._value, Tensor):
             _read_all(self._value.device)
         return self._value
 

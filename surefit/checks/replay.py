@@ -81,6 +81,9 @@ def _replaying(model: nn.Module, failed: Pass) -> Iterator["_Trace"]:
         if not is_finite(tensor):
             trace.origins[tensor] = Origin(path, None, None, is_data=True)
     with ExitStack() as stack:
+        stack.callback(
+            trace.owners.clear
+        )  # its hooks would keep the graph, and all its activations, for good
         stack.enter_context(preserved_randomness(device_of(model)))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
@@ -106,7 +109,7 @@ class _Trace(TorchFunctionMode):
         self.in_gradient: Origin | None = None
         self._names = names
         self.running: list[nn.Module] = []
-        self._owners: dict[graph.Node, str | None] = {}
+        self.owners: dict[graph.Node, str | None] = {}
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -133,9 +136,9 @@ class _Trace(TorchFunctionMode):
 
     def _adopt(self, node: graph.Node, module: str | None) -> None:
         """Notes which module made each new node, and watches the gradients that the node returns."""
-        if node is None or node in self._owners or hasattr(node, "variable"):
+        if node is None or node in self.owners or hasattr(node, "variable"):
             return
-        self._owners[node] = module
+        self.owners[node] = module
         name = re.sub(r"(?<!^)(?=[A-Z])", "_", graph.operation(node)).lower()
         line = _line(node)
 

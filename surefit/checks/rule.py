@@ -4,7 +4,7 @@ from typing import Any, ClassVar, get_args
 
 from .codes import OWN_CODES, Severity
 from .events import Events
-from .findings import Report, TrainingFault
+from .findings import RECOVER_FIX, Report, TrainingFault
 from .observer import Observer
 
 
@@ -51,6 +51,13 @@ class Rule(Events):
         self.report.add(code, step or self.run.reported_step, message, fix, where, at_most)
         if self.report.findings != before:
             self._flagged.add(code)
+
+    def recovery_advice(self, code: str) -> str:
+        """For a finding that stops a Lightning run, and that recovery would have cured."""
+        is_of_use = (
+            self.report.stops(code) and hasattr(self.run.model, "training_step") and not self.run.can_recover
+        )
+        return RECOVER_FIX * is_of_use
 
     def has_flagged(self, code: str) -> bool:
         return code in self._flagged

@@ -100,7 +100,7 @@ def sharded_like(value: Any, other: Any) -> Any:
 
 def on_device(number: Tensor | float, device: torch.device) -> Tensor:
     """In fp32. `torch.tensor` would copy it from the host, which waits for the device."""
-    if isinstance(number, Tensor) and number.device.type != "cpu":
+    if isinstance(number, Tensor) and number.device.type == device.type:
         return number.detach().float()
     return torch.full((), float(number), dtype=torch.float32, device=device)
 
@@ -181,6 +181,13 @@ def _unregistered(value: Any, path: str, depth: int) -> Iterator[tuple[str, Tens
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             label = "…" if isinstance(key, Tensor) else repr(key)  # printing a tensor is slow
             yield from _unregistered(item, f"{path}[{label}]", depth - 1)
+
+
+def put_back(model: nn.Module, state: Mapping[str, Any]) -> None:
+    """In place. `load_state_dict` may swap tensors, which a graph that is still held forbids."""
+    for name, value in model.state_dict().items():
+        if isinstance(value, Tensor) and not nn.parameter.is_lazy(state[name]):
+            value.copy_(state[name])
 
 
 def can_keep_statistics(module: nn.Module) -> bool:

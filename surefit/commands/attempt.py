@@ -194,6 +194,11 @@ class Attempt:
 
     def _stopped(self, error: BaseException) -> int:
         trainer, number = self.trainer, 0
+        cause = error.__context__
+        while isinstance(cause, RuntimeError):
+            cause = cause.__context__
+        if isinstance(error, RuntimeError) and isinstance(cause, TrainingFault):
+            error = cause  # a failure to move the model off its device must not hide the finding
         if isinstance(error, Interrupted):
             number = error.number
         elif KeyboardInterrupt in (type(error), type(error.__context__)):  # Lightning turns it into an exit

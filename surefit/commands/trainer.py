@@ -69,8 +69,9 @@ def device_for(options: dict[str, Any]) -> torch.device:
     """The one that a Trainer with these arguments chooses for this process."""
     if isinstance(options.get("strategy"), SingleDeviceStrategy):
         return options["strategy"].root_device
-    chosen = {key: options[key] for key in ("accelerator", "devices", "num_nodes") if key in options}
+    chosen: dict[str, Any] = {"devices": 1}
+    chosen |= {key: options[key] for key in ("accelerator", "devices", "num_nodes") if key in options}
     try:
-        return Trainer(**{"devices": 1} | chosen, **QUIET).strategy.root_device
+        return Trainer(**chosen, **QUIET).strategy.root_device
     except (ValueError, TypeError, RuntimeError, MisconfigurationException) as error:
         raise InputError(f"Cannot build the trainer: {error}") from error

@@ -315,7 +315,7 @@ class DataModule(LightningDataModule):
 
     @cached_property
     def _preview(self) -> Preview:
-        return Preview(self.splits.train)  # type: ignore[arg-type]
+        return Preview(self.splits.train)
 
     def _collate_for(self, dataset: Dataset) -> Callable[[list[Any]], Any] | None:
         return None if isinstance(dataset, TensorDataset) and not self.has_own_collate else self.batch_of

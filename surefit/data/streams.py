@@ -1,8 +1,9 @@
 """Batches from an IterableDataset."""
 
 import copy
+import io
 import random
-import re
+from collections import deque
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from itertools import chain, islice
@@ -13,7 +14,6 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from surefit.checks.randomness import host_random_state, preserved_randomness, seeded, set_host_random_state
-from surefit.checks.tensors import map_tensors
 from surefit.data.sampling import Dealing, mix
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
@@ -31,37 +31,38 @@ class Preview:
         first_state: That of a stream which has one, for whenever the first epoch begins.
     """
 
-    def __init__(self, stream: IterableDataset) -> None:
+    def __init__(self, stream: Any) -> None:
         self._stream = stream
         self.taken: list[Any] = []
-        self.first_state = copy.deepcopy(stream.state_dict()) if has_state(stream) else None  # type: ignore[attr-defined]
+        self.first_state = copy.deepcopy(stream.state_dict()) if has_state(stream) else None
+        self.comes_once = self.first_state is None and any(map(_is_used_up, [stream, *vars(stream).values()]))
 
     def first(self, count: int) -> list[Any]:
-        if self.taken:
-            self.taken += self._read(max(0, count - len(self.taken)))
-            return self.taken[:count]
-        samples = self._read(count)
-        if not has_state(self._stream) and _text_of(again := self._read(1)) != _text_of(samples[:1]):
-            self.taken = [*samples, *again]
-        return samples
-
-    def _read(self, count: int) -> list[Any]:
-        stream: Any = self._stream
-        if self.first_state is None:
-            stream = copy.copy(stream)  # it may count its epochs, or its place
-            vars(stream).update(
-                {k: copy.deepcopy(v) for k, v in vars(stream).items() if isinstance(v, _GENERATORS)}
-            )
+        stream = self._stream if self.comes_once or self.first_state is not None else _twin_of(self._stream)
         with preserved_randomness(torch.device("cpu")):
-            samples = list(islice(stream, count))
+            samples = [*self.taken, *islice(stream, max(0, count - len(self.taken)))]
         if self.first_state is not None:
             stream.load_state_dict(copy.deepcopy(self.first_state))
-        return samples
+        self.taken = samples if self.comes_once else []
+        return samples[:count]
 
 
-def _text_of(samples: list[Any]) -> str:
-    """Samples can hold anything, and NaN equals nothing. An address is no part of their content."""
-    return re.sub(r" at 0x\w+", "", repr(map_tensors(torch.Tensor.tolist, samples)))
+def _is_used_up(source: object) -> bool:
+    """By reading, as a generator, a pipe, a socket or a queue is."""
+    if isinstance(source, io.IOBase):
+        return not (source.closed or source.seekable())
+    return isinstance(source, Iterator) or any(hasattr(source, name) for name in ("get_nowait", "recv"))
+
+
+def _twin_of(stream: Any) -> Any:
+    """With its own counters, containers and generators, which a pass may change."""
+    twin = copy.copy(stream)
+    for name, value in vars(stream).items():
+        if isinstance(value, _GENERATORS):
+            vars(twin)[name] = copy.deepcopy(value)
+        elif isinstance(value, list | dict | set | deque):
+            vars(twin)[name] = copy.copy(value)
+    return twin
 
 
 class StreamBatches(IterableDataset):
@@ -87,6 +88,10 @@ class StreamBatches(IterableDataset):
         self._passes = 0
         self._state: dict[str, Any] = {}
         self._is_resumed = False
+
+    @property
+    def comes_once(self) -> bool:
+        return self.preview is not None and self.preview.comes_once
 
     def set_epoch(self, epoch: int) -> None:
         self.dealing.begin_epoch()
@@ -121,6 +126,8 @@ class StreamBatches(IterableDataset):
         first = (
             self.preview.taken if self.preview and not self._passes and (self.is_divided or not turn) else ()
         )
+        if first and worker is None:  # a loader that is built again must not have them too
+            self.preview.taken = []  # type: ignore[union-attr]
         self._passes, self._is_resumed = self._passes + 1, False
         return self._batches(chain(first, self.stream), turn, turns)
 

@@ -1,6 +1,6 @@
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -72,6 +72,14 @@ class PretrainedTransformer(nn.Module):
             vars(weight)["stored"] = values
         self.register_load_state_dict_pre_hook(_keep_loaded_weights)
 
+    def train(self, mode: bool = True) -> Self:
+        try:
+            return super().train(mode)
+        except ValueError:  # transformers picks kernels for each mode, and knows only some devices
+            for module in self.modules():
+                module.training = mode
+            return self
+
     def unchanged_weights(self) -> dict[str, Tensor]:
         """The frozen ones that are still as the model's files have them."""
         named = self.named_parameters(remove_duplicate=False)
@@ -82,7 +90,7 @@ class PretrainedTransformer(nn.Module):
             changed = changed.union(*gather(changed))
         return {key: p for key, p in frozen.items() if key not in changed}
 
-    def on_sharded(self, replaced: Mapping[Tensor, Tensor]) -> None:
+    def on_sharded(self, replaced: Mapping[Any, Any]) -> None:
         self._as_loaded = _checksums([replaced[p] for p in self._as_loaded if p in replaced])
 
     @staticmethod

@@ -65,7 +65,8 @@ def _can_fuse(net: nn.Module, recipe: Recipe) -> bool:
     # With dampening, a momentum that starts at zero is not SGD's own first step.
     if is_sparse or "foreach" in recipe.optimizer_args or recipe.optimizer_args.get("dampening"):
         return False
-    return all(p.is_floating_point() and can_fuse(recipe.optimizer_class, p.device) for p in net.parameters())
+    kind: Any = recipe.optimizer_class
+    return all(p.is_floating_point() and can_fuse(kind, p.device) for p in net.parameters())
 
 
 def _start_momentum_at_zero(optimizer: Optimizer, *_: Any) -> None:

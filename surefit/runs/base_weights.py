@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from surefit.checks.tensors import is_sharded
 from surefit.errors import require
@@ -54,10 +54,10 @@ def require_same_base(model: nn.Module, records: Mapping[str, Mapping[str, Any]]
             )
 
 
-def _digest(weights: Iterable[Tensor]) -> str:
+def _digest(weights: Iterable[Any]) -> str:
     digest = hashlib.sha256()
     for weight in weights:
         weight = weight.stored.float() if hasattr(weight, "stored") else weight
-        weight = weight.detach().full_tensor() if is_sharded(weight) else weight  # type: ignore[attr-defined]
+        weight = weight.detach().full_tensor() if is_sharded(weight) else weight
         digest.update(weight.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()

@@ -18,7 +18,7 @@ from surefit.callbacks import Recovery, recovery
 from surefit.callbacks.base import Callback
 from surefit.checks import Finding, TrainingFault
 from surefit.checks.distributed import Vote, gather, highest
-from surefit.checks.findings import log
+from surefit.checks.findings import RECOVER_FIX, log
 from surefit.checks.tensors import is_finite
 from surefit.errors import InputError, require, suggest
 from surefit.lightning_internals import logging_step, validate_now_if_ending
@@ -83,7 +83,7 @@ class Checkpoints(Callback, Checkpoint):
         self._recovery = next((each for each in trainer.callbacks if isinstance(each, Recovery)), None)  # type: ignore[attr-defined]
         self._has_begun = False
         if trainer.world_size > 1:
-            vars(self)["on_before_backward"] = self._cast_vote
+            self.on_before_backward = self._cast_vote
 
     def _request(self) -> int:
         """The number of a signal, or 1 if a save is due."""
@@ -155,7 +155,7 @@ class Checkpoints(Callback, Checkpoint):
 
     def load_best(self, trainer: Trainer) -> None:
         """Not through ckpt_path, which would also turn the callbacks back to that moment."""
-        checkpoint = read_checkpoint(self.folder.best) | {"optimizer_states": []}
+        checkpoint: dict[str, Any] = read_checkpoint(self.folder.best) | {"optimizer_states": []}
         mesh = (
             trainer.strategy.device_mesh["data_parallel"] if isinstance(trainer.strategy, Sharded) else None
         )
@@ -300,7 +300,7 @@ def _refuse_non_finite(model: LightningModule, path: Path) -> None:
     bad += [name for name, buffer in model.named_buffers() if buffer.isnan().any()]
     for name in chain(*gather(bad)):
         message = f"{name} holds NaN or Inf, so it was not written over {path.name}."
-        fix = "turn NaNGuard on to find the cause. Most often the learning rate is too high."
+        fix = "turn NaNGuard on to find the cause. Most often the learning rate is too high." + RECOVER_FIX
         raise TrainingFault(Finding("non-finite-gradient", "error", model.global_step, name, message, fix))
 
 

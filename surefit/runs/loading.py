@@ -65,7 +65,9 @@ class SavedRun:
         with preserved_randomness(torch.device("cpu")), opening(self.trust, self._pretrained.values()):
             model = build_model(self.metadata["model"], self.trust)
         base_weights.require_same_base(model, self._pretrained)
-        unused = {"optimizer_states": [], recovery.KEY: []} if SHARDS in self.checkpoint else {}
+        unused: dict[str, Any] = (
+            {"optimizer_states": [], recovery.KEY: []} if SHARDS in self.checkpoint else {}
+        )
         checkpoint = with_shards(self.checkpoint | unused, self.path)
         model.on_load_checkpoint(checkpoint)
         if isinstance(model, Task):

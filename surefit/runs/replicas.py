@@ -16,14 +16,14 @@ class Replicas(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         ddp = trainer.strategy.model
         if isinstance(ddp, DistributedDataParallel) and not (ddp.find_unused_parameters or ddp.static_graph):
-            vars(self)["on_before_backward"] = self._look_for_unused_parameters
+            self.on_before_backward = self._look_for_unused_parameters
             # Beyond two processes the order of a sum depends on the buckets, and so would a resumed run.
             if trainer.world_size > 2:
                 settle_buckets(ddp)
 
     def _look_for_unused_parameters(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         """Once, where DDP's own search runs in every step."""
-        del vars(self)["on_before_backward"]
+        self.on_before_backward = None
         nodes = graph.nodes_under(loss.grad_fn)
         used = set(graph.leaves(nodes))
         hides_some = any(graph.operation(node) == "CheckpointFunction" for node in nodes)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from surefit.callbacks.position import can_go_on
 from surefit.checks.findings import listing
 from surefit.errors import InputError, require
 from surefit.runs import base_weights
@@ -124,7 +125,7 @@ class EarlierAttempt:
     def compare_processes(self, processes: int) -> None:
         self.has_other_processes = self.exists and processes != len(self.positions)
         require(
-            not (self.has_other_processes and self.positions[0]["batch"]) or self.positions[0].get("place"),
+            not self.exists or can_go_on({"positions": self.positions}, processes),
             f"The run in {self.folder.path} had {len(self.positions)} processes, and its loader does not say "
             f"which samples of the epoch are done. It cannot go on with {processes} before that epoch ends.",
         )

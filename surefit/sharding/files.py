@@ -47,7 +47,8 @@ def write_shards(checkpoint: dict[str, Any], path: Path) -> dict[str, Any]:
         shutil.rmtree(folder, ignore_errors=True)
         cause = next(iter(error.failures.values()))[0]
         raise InputError(f"Cannot write {folder}: {cause}. Any earlier checkpoint is whole.") from error
-    own = {file.name: _checksum(file) for file in folder.glob(f"__{dist.get_rank()}_*")}
+    written = [*folder.glob(f"__{dist.get_rank()}_*"), *[folder / ".metadata"] * (dist.get_rank() == 0)]
+    own = {file.name: _checksum(file) for file in written}
     files = {name: checksum for each in gather(own) for name, checksum in each.items()}
     outline = map_tensors(
         lambda each: torch.empty(each.shape, dtype=each.dtype, device="meta") if is_sharded(each) else each,

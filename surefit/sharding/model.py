@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from surefit.checks.distributed import highest
+from surefit.checks.findings import log
 from surefit.checks.hooks import entry_points
 from surefit.checks.tensors import is_sharded, own_part, sharded_like
 from surefit.errors import require
@@ -34,9 +35,22 @@ class ShardedModel(nn.Module):
         self._blocks: list[Any] = blocks_of(task, block_classes)
         self._uses = 0  # that need the rest to be whole
         before = dict(task.named_parameters())
+        rest = 1 - sum(map(_size, self._blocks)) / _size(task)
+        if rest > 0.5 and _size(task) > 10 * _LARGE and mesh.get_local_rank() == 0:
+            log.warning(
+                "%.0f%% of the weights are in no block, so every device holds them during a step. Name more "
+                "classes in --trainer.strategy.blocks.",
+                100 * rest,
+            )
         values, buffers = _move_to_meta(task)
         for part in (*self._blocks, self):
             fully_shard(part, mesh=mesh, reshard_after_forward=True)
+        if getattr(task, "has_unused_parameters", False):
+            require(
+                hasattr(self, "set_reduce_scatter_unused_params"),
+                "This version of torch cannot shard a task with unused parameters. Upgrade it, or use ddp.",
+            )
+            self.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
         self.to_empty(device=device)
         task.to(device)  # for Lightning's note of where it is
         with torch.no_grad():
@@ -119,28 +133,29 @@ def blocks_of(model: nn.Module, classes: Sequence[str] = ()) -> list[nn.Module]:
             elif not isinstance(child, nn.MultiheadAttention):  # it reads its layers' weights itself
                 yield from outermost(child, is_block)
 
-    def size(module: nn.Module) -> int:
-        return sum(p.numel() for p in module.parameters())
-
     def is_member(parent: nn.Module, child: nn.Module) -> bool:
         has_lists = any(isinstance(each, _CONTAINERS) for each in child.modules())
-        return isinstance(parent, _CONTAINERS) and not (has_lists and size(child) > size(model) / 2)
+        return isinstance(parent, _CONTAINERS) and not (has_lists and _size(child) > _size(model) / 2)
 
     if classes:
         blocks = list(outermost(model, lambda _, child: type(child).__name__ in classes))
         require(blocks, f"The model has no block of the classes {', '.join(classes)} to shard.")
         return blocks
     blocks = list(outermost(model, is_member))
-    if sum(map(size, blocks)) >= size(model) / 2:
+    if sum(map(_size, blocks)) >= _size(model) / 2:
         return blocks
     return list(
         outermost(
             model,
             lambda parent, child: (
-                is_member(parent, child) or (type(child) is nn.Linear and size(child) >= _LARGE)
+                is_member(parent, child) or (type(child) is nn.Linear and _size(child) >= _LARGE)
             ),
         )
     )
+
+
+def _size(module: nn.Module) -> int:
+    return sum(p.numel() for p in module.parameters())
 
 
 def _move_to_meta(model: nn.Module) -> tuple[dict[str, Tensor], dict[tuple[nn.Module, str], Tensor]]:

@@ -8,10 +8,14 @@ from typing import Any
 import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
+from torch import Tensor
 from torch.optim import Optimizer
 
 from surefit.callbacks.base import Callback
+from surefit.checks import graph
+from surefit.checks.distributed import gather
 from surefit.checks.tensors import parameters_of, sharded_like
+from surefit.errors import require
 from surefit.sharding.files import with_shards, write_shards
 from surefit.sharding.model import ShardedModel
 
@@ -47,7 +51,7 @@ class Sharded(ModelParallelStrategy):
             self.sharded = ShardedModel(
                 self.model, self.device_mesh["data_parallel"], self.root_device, self.blocks
             )
-            trainer.callbacks.insert(0, _Evaluations())
+            trainer.callbacks[:0] = [_Evaluations(), _SameParameters()]
         if trainer.state.fn == "fit":
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
@@ -93,6 +97,18 @@ class _Evaluations(Callback):
         self._stack.__exit__(type(exception), exception, None)
 
     on_test_epoch_start, on_test_epoch_end = on_validation_epoch_start, on_validation_epoch_end
+
+
+class _SameParameters(Callback):
+    """FSDP adds up whichever gradients the processes have, even those of different weights."""
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        if not getattr(pl_module, "has_unused_parameters", False):
+            used = set(graph.leaves(graph.nodes_under(loss.grad_fn)))
+            require(
+                len(set(gather(bytes(p in used for p in pl_module.parameters())))) == 1,
+                "The processes use different parameters. Set has_unused_parameters = True on the task.",
+            )
 
 
 def _sharded_state(optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:

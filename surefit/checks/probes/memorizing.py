@@ -12,7 +12,7 @@ from .. import graph
 from ..batches import listed_samples, samples_in
 from ..findings import Report
 from ..randomness import preserved_randomness
-from ..tensors import can_keep_statistics, copy_of, device_of, map_tensors
+from ..tensors import can_keep_statistics, copy_of, device_of, map_tensors, put_back
 from .checklist import NotApplicable
 from .tracing import Step, Trace, trace_step
 
@@ -43,12 +43,12 @@ def check_memorizing(model: nn.Module, step: Step, batches: list[Any], report: R
 
     start, lowest, steps = copy.deepcopy(model.state_dict()), first, 0
     for rate in _RATES:
-        model.load_state_dict(start)
+        put_back(model, start)
         reached, steps = _train(model, step, batch, rate, goal=floor + (first - floor) / 4)
         lowest = min(lowest, reached)
         if reached <= (first + floor) / 2:
             return f"the loss fell from {first:.3g} to {reached:.3g} in {steps} steps"
-    model.load_state_dict(start)
+    put_back(model, start)
     sizes = [(p.numel(), p.requires_grad) for p in model.parameters()]
     if sum(size for size, is_trained in sizes if is_trained) < sum(size for size, _ in sizes) / 2:
         raise NotApplicable("most weights are frozen, which limits what can be learned by heart")

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..hooks import running_modules
-from ..tensors import has_own_parameters, tensors_in
+from ..tensors import has_own_parameters, map_tensors, tensors_in
 
 Step = Callable[[Any], Any]
 
@@ -65,6 +65,11 @@ class Trace:
         first = [c for c in self.calls if has_own_parameters(c.layer) and c.inputs is not None][:1]
         calls = [LayerCall(c.layer, (c.inputs.detach(),), {}, c.output.detach(), False) for c in first]  # type: ignore[union-attr]
         return replace(self, calls=calls, prediction=None, target=None, loss=None)
+
+    def detached(self) -> "Trace":
+        """Its graph would stay on the device."""
+        calls = [replace(each, args=(), kwargs={}, output=each.output.detach()) for each in self.calls]
+        return replace(map_tensors(Tensor.detach, self), calls=calls)
 
     @property
     def model_output(self) -> Tensor | None:

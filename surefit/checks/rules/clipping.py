@@ -1,7 +1,7 @@
 """Clipping must act on the final, unscaled gradients: after backward and before the update."""
 
 import math
-from typing import SupportsFloat
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -71,7 +71,7 @@ class ClippingOrder(Rule):
         if self._clipped and len(self.run.optimizers) > 1:
             self._clipped = {each: seen for each, seen in self._clipped.items() if with_gradients(each)}
 
-    def before_unscale(self, optimizer: Optimizer, scale: SupportsFloat) -> None:
+    def before_unscale(self, optimizer: Optimizer, scale: Any) -> None:
         _, clip = self._clipped.get(optimizer, (0, None))
         # A limit near the scale was multiplied by it on purpose.
         if clip is not None and clip.limit < (scale := float(scale)) / 20:

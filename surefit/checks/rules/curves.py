@@ -40,7 +40,7 @@ class Diverging(Rule):
         if self._seen:
             (step, what), self._seen = self._seen, None
             fix = "divide the learning rate by 10, warm it up, and clip the gradients."
-            self.flag("diverging", f"{what}.", fix, step=step)
+            self.flag("diverging", f"{what}.", fix + self.recovery_advice("diverging"), step=step)
 
 
 class LossAtChance(Rule):

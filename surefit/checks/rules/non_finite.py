@@ -26,7 +26,6 @@ DATA_FIX = "fill or drop missing values, and look for a division by 0 in the pre
 MOST_OVERFLOWS = 30  # in a row: by then the scaler has halved its scale to far below 1
 _MOST_PASSES = 256
 _MOST_SAVED = 100  # batches that were left out
-_RECOVER = " To have the run go back and carry on by itself, add --guards.recover 3."
 _STEEP_AT_ZERO = ("Log", "Sqrt", "Rsqrt", "Acos", "Asin", "Reciprocal", "Div", "Std")
 
 
@@ -311,8 +310,7 @@ class NonFinite(Rule):
             message += self._save(passes[-1].batch, "non_finite_batch")
         if isinstance(where, Origin):
             where = where.module or where.operation
-        if self.repeat is not None and not (self.run.can_recover or self._is_evaluating):
-            fix += _RECOVER
+        fix += "" if self._is_evaluating else self.recovery_advice(code)
         self.report.add(code, self._failed_step or self.run.reported_step, message, fix, where)
 
     def _save(self, batch: Any, name: str) -> str:

@@ -45,11 +45,26 @@ class RepeatedRandomness(Rule):
     def start(self) -> None:
         self._epochs: dict[int, list[list[tuple[list[Tensor], list[Tensor]]]]] = {}  # inputs and targets
         self._samples = 0
+        self._unseen: list[Read] = []
         self._posted: tuple[str, str] | None = None
 
     def on_read(self, read: Read) -> None:
         if read.index >= _BATCHES or not read.is_training or len(self._epochs) > _ENOUGH:
             return
+        if self.run.reads_late and not self.run.is_inspecting:  # looking would make the host wait
+            self._unseen += [read] * (len(self._epochs.get(read.source, ())) <= _EPOCHS)
+        else:
+            self._catch_up()
+            self._look_at(read)
+
+    def _catch_up(self) -> None:
+        unseen, self._unseen = self._unseen, []
+        for read in unseen:
+            self._look_at(read)
+
+    finish = _catch_up
+
+    def _look_at(self, read: Read) -> None:
         epochs = self._epochs.setdefault(read.source, [])
         if read.index == 0 and len(epochs) <= _EPOCHS:
             epochs.append([])

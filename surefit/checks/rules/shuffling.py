@@ -11,6 +11,7 @@ from ..reads import Read
 from ..rule import Rule
 from ..tensors import tensors_in
 
+_MOST_UNSEEN = 50  # batches
 _MOST_LABELS = 500_000
 _CONVINCING = 15  # changes of class that a shuffled order would have had
 
@@ -58,12 +59,23 @@ class Shuffling(Rule):
 
     def start(self) -> None:
         self._labels: list[Tensor] | None = []
+        self._unseen: list[Any] = []
         self._count = self._checked_at = 0
 
     def on_read(self, read: Read) -> None:
         if self._labels is None or not read.is_training:
             return
-        labels = labels_in(read.batch)
+        if self.run.reads_late and not self.run.is_inspecting:  # looking would make the host wait
+            self._unseen += [read.batch] * (len(self._unseen) < _MOST_UNSEEN)
+            return
+        unseen, self._unseen = self._unseen, []
+        for batch in [*unseen, read.batch]:
+            self._look_at(batch)
+
+    def _look_at(self, batch: Any) -> None:
+        if self._labels is None:
+            return
+        labels = labels_in(batch)
         if labels is None or self._count > _MOST_LABELS:
             self._labels = None
             return

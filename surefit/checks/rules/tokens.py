@@ -85,6 +85,7 @@ class Tokens(Rule):
 
     def inspect_backward(self, backward: Backward) -> None:
         given, self._given = self._given, []
+        given = [grid if grid.is_floating_point() else grid.cpu() for grid in given]
         tokens = next((grid.cpu().long() for grid in given if _are_tokens(grid)), None)
         if tokens is None:
             return
@@ -105,7 +106,7 @@ class Tokens(Rule):
 
     def _mask_in_batch(self, tokens: Tensor) -> Tensor | None:
         """The step may have cut the last token off."""
-        for batch in self._batches:
+        for batch in reversed(self._batches):
             grids = [grid[:, : tokens.shape[1]] for grid in batch if len(grid) == len(tokens)]
             if any(grid.dtype == torch.int64 and torch.equal(grid.cpu(), tokens) for grid in grids):
                 return _padding_of(tokens, grids)

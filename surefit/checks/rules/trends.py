@@ -90,7 +90,7 @@ class LossSpike(Rule):
             "go back to a checkpoint from before it. Clip the gradients, lower the learning rate, and look "
             "at that batch."
         )
-        self.flag("loss-spike", message, fix, step=step)
+        self.flag("loss-spike", message, fix + self.recovery_advice("loss-spike"), step=step)
 
 
 class ResumeRegression(Rule):

@@ -2,10 +2,12 @@
 
 import math
 
+import torch
 from torch import Tensor, nn
 
 from .. import graph
 from ..events import Backward
+from ..later import Later
 from ..rule import Rule
 from ..tensors import is_zero
 from ..torch_internals import saved
@@ -15,8 +17,16 @@ _MOST = 0.8
 _LOSS_ARITHMETIC = ("Sub", "Rsub", "Neg", "Sum", "Mean", "Norm", "LinalgVectorNorm")  # as in a hinge loss
 
 
-def units_of(relu: graph.Node) -> tuple[Tensor, Tensor, int] | None:
-    """A parameter of the layer before it, which units were on for any input, and the number of inputs."""
+def units_in(nodes: list[graph.Node]) -> dict[graph.Node, tuple[Tensor, Tensor, int]]:
+    """For each ReLU: a parameter of its layer, which units were on for any input, and how many inputs."""
+    found = {node: each for node in nodes if graph.operation(node) == "Relu" and (each := _units_of(node))}
+    return {
+        node: (weight, torch.tensor(are_on.get()).bool(), rows)
+        for node, (weight, are_on, rows) in found.items()
+    }
+
+
+def _units_of(relu: graph.Node) -> tuple[Tensor, Later, int] | None:
     output = saved(relu, "result")
     parameter = graph.nearest_parameter(relu, through=lambda name: name not in _LOSS_ARITHMETIC)
     if output is None or parameter is None or output.ndim < 2 or not parameter.ndim or not output.numel():
@@ -26,7 +36,7 @@ def units_of(relu: graph.Node) -> tuple[Tensor, Tensor, int] | None:
     if axis is None or len(parameter) < 4:
         return None
     peaks = output.amax([other for other in range(output.ndim) if other != axis % output.ndim])
-    return parameter, peaks != 0, output.numel() // len(parameter)
+    return parameter, Later(peaks != 0), output.numel() // len(parameter)
 
 
 def are_most(share: float, units: int) -> bool:
@@ -51,10 +61,11 @@ class DeadUnits(Rule):
     def inspect_backward(self, backward: Backward) -> None:
         if not (self.report.wants("dead-units") or self._dead):
             return
+        layers = units_in(backward.nodes)
         for node in reversed(backward.nodes):  # from the input on, since one dead layer kills the next
             name = graph.operation(node)
-            if name == "Relu":
-                self._count(node)
+            if node in layers:
+                self._count(*layers[node])
             elif name in (*graph.LOGIT_LOSSES, "MseLoss", "SmoothL1Loss", "HuberLoss"):
                 self._check_output(node)
 
@@ -74,10 +85,7 @@ class DeadUnits(Rule):
             self.run.layer_before(source),
         )
 
-    def _count(self, relu: graph.Node) -> None:
-        if (units := units_of(relu)) is None:
-            return
-        parameter, are_on, seen = units
+    def _count(self, parameter: Tensor, are_on: Tensor, seen: int) -> None:
         alive, rows = self._alive.pop(parameter, (False, 0))
         alive, rows = are_on | alive, rows + seen
         share = 1 - alive.float().mean().item()

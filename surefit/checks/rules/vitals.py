@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from .. import graph
 from ..distributed import gather, highest
 from ..events import Backward, Record, Update
 from ..health import Health
@@ -17,7 +16,7 @@ from ..rule import Rule
 from ..scored import scored_in
 from ..tensors import can_keep_statistics
 from .curves import classes_in
-from .units import are_most, units_of
+from .units import are_most, units_in
 
 _ENOUGH_ROWS = 48
 
@@ -47,10 +46,9 @@ class Vitals(Rule):
             )
 
         if is_routinely_inspected(self.run.step) and self.health.has_one_loss:  # a resume inspects others too
-            layers = (units_of(node) for node in backward.nodes if graph.operation(node) == "Relu")
             self._are_dead[self.run.step] = any(
                 rows >= _ENOUGH_ROWS and are_most(1 - are_on.float().mean().item(), len(are_on))
-                for _, are_on, rows in filter(None, layers)
+                for _, are_on, rows in units_in(backward.nodes).values()
             )
 
     def on_records(self, records: list[Record]) -> None:

@@ -20,7 +20,7 @@ from surefit.checks.probes.sample import Sample
 from surefit.checks.probes.tracing import Step, Trace, trace_step
 from surefit.checks.rules.modes import EvaluationMode
 from surefit.checks.rules.non_finite import DATA_FIX, describe_values
-from surefit.checks.tensors import copy_of, is_finite, tensors_in
+from surefit.checks.tensors import copy_of, is_finite, put_back, tensors_in
 from surefit.commands.doctor.result import Examination
 from surefit.lightning_internals import before_transfer, forget_toggles
 
@@ -58,7 +58,8 @@ class ModelProbes:
         self._result.first_step = first
         weights = copy.deepcopy(self._module.state_dict())  # only now do lazy layers have any
         can_train = self._probe(first, weights)
-        self._module.load_state_dict(weights)
+        put_back(self._module, weights)
+        self._result.first_step = first.detached()
         return can_train
 
     def _probe(self, first: Trace, weights: dict[str, Any]) -> bool:

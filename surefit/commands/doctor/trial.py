@@ -1,5 +1,6 @@
 """A few real updates under the guards."""
 
+import gc
 from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
@@ -55,6 +56,7 @@ class Trial(Guard):
         modes = {layer: layer.training for layer in pl_module.modules()}
         with dry_run(trainer):
             can_train = ModelProbes(trainer, self._result, self._samples, self.validates(pl_module)).run()
+        gc.collect()  # the probes' graphs would stay on the device
         pl_module.zero_grad()
         forget_toggles(pl_module)
         for layer, mode in modes.items():

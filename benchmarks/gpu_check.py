@@ -1,0 +1,122 @@
+"""Runs the device's tests, every shipped config briefly and a short benchmark, and writes one table."""
+
+import argparse
+import json
+import multiprocessing
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+
+from benchmarks import briefly
+from benchmarks.device_speed import WAYS, Model, measure, peak_operations
+from benchmarks.interruptions import FORKS, Job
+from surefit.commands.trainer import device_for
+from surefit.devices import name_of, native_precision
+from surefit.errors import InputError
+
+HEADINGS = ["Check", "Result", "Speed", "Of the plain loop", "Of peak arithmetic", "Peak memory, MB"]
+MODELS = ("MLP", "ResNet-18", "GPT")
+
+
+def apart(function, *arguments):
+    """In a fresh process, so that no setting or memory carries over."""
+    with ProcessPoolExecutor(1, FORKS, multiprocessing.set_start_method, ("fork", True)) as process:
+        return process.submit(function, *arguments).result()
+
+
+def device_tests():
+    line = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-m",
+        "gpu",
+        "tests/test_deferred_check.py",
+        "tests/test_fit.py",
+    ]
+    result = subprocess.run(line, capture_output=True, text=True, cwd=Path(__file__).parents[1])
+    print(result.stdout[-4000:] * bool(result.returncode), end="", file=sys.stderr)
+    yield not result.returncode, ["Device tests", result.stdout.strip().splitlines()[-1]]
+
+
+def configs(names, accelerator):
+    with tempfile.TemporaryDirectory() as data:
+        briefly.write_data(data)
+        for name in names:
+            run = Path(data, "runs", name)
+            flags = briefly.arguments(name, data, "--trainer.accelerator", accelerator, "--run_dir", run)
+            job = Job(["fit", *flags], 1, Path(data, f"{name}.log"))
+            if status := job.status():
+                print(job.log.read_text(), file=sys.stderr)
+                yield False, [f"`{name}.yaml`", f"failed with status {status}"]
+            else:
+                codes = [each["code"] for each in json.loads((run / "summary.json").read_text())["findings"]]
+                yield True, [f"`{name}.yaml`", ", ".join(["finished", *codes])]
+
+
+def speeds(accelerator, is_small, seconds):
+    peak = apart(peak_operations, accelerator, 512 if is_small else 8192)
+    yield True, ["Product of matrices", "the peak", f"{peak / 1e9:,.0f} GFLOP/s"]
+    for model in (Model(name, is_small) for name in MODELS):
+        results, operations = {}, model.operations()
+        for way in WAYS:
+            try:
+                results[way] = apart(measure, model, way, accelerator, seconds)
+            except Exception as error:
+                yield False, [f"{model.name}, {way}", f"failed: {type(error).__name__}: {str(error)[:200]!r}"]
+        size, unit = (
+            (model.shape[0] * model.shape[1], "tokens")
+            if model.name == "GPT"
+            else (model.shape[0], "samples")
+        )
+        for way, (rate, memory) in results.items():
+            share = f"{rate / results['plain loop'][0]:.0%}" if "plain loop" in results else ""
+            figures = [
+                f"{rate * size:,.0f} {unit}/s",
+                share,
+                f"{rate * operations / peak:.1%}",
+                f"{memory:,.0f}",
+            ]
+            yield True, [f"{model.name}, {way}", "ran", *figures]
+
+
+def main(args=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--accelerator", default="gpu")
+    parser.add_argument("--small", action="store_true", help="tiny models, to try the command on a CPU")
+    parser.add_argument("--seconds", type=float, default=3, help="for each figure")
+    parser.add_argument("--configs", nargs="+", default=list(briefly.FLAGS))
+    parser.add_argument("--output", type=Path, default=Path("runs/gpu-check.md"))
+    options, start = parser.parse_args(args), time.monotonic()
+    try:
+        device = device_for({"accelerator": options.accelerator})
+    except InputError:
+        parser.exit(2, 'There is no such device here. To try the command: ARGS="--accelerator cpu --small"\n')
+    results = [
+        *(device_tests() if device.type == "cuda" else ()),
+        *configs(options.configs, options.accelerator),
+        *speeds(options.accelerator, options.small, options.seconds),
+    ]
+    rows = [
+        HEADINGS,
+        ["---"] * len(HEADINGS),
+        *(row + [""] * (len(HEADINGS) - len(row)) for _, row in results),
+    ]
+    heading = f"{name_of(device)}, {native_precision(device)}, torch {torch.__version__}"
+    text = f"{heading}, in {time.monotonic() - start:.0f} s\n\n" + "".join(
+        f"| {' | '.join(row)} |\n" for row in rows
+    )
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    options.output.write_text(text, encoding="utf-8")
+    print(f"{text}\nWritten to {options.output}")
+    return int(not all(has_passed for has_passed, _ in results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
