@@ -188,3 +188,51 @@ def test_replacing_the_optimizer_does_not_lose_the_verdict():
     with pytest.raises(TrainingFault) as caught:
         toys.trainer(callbacks=default_callbacks(latch=True)).fit(Replaces(), poisoned_in_batch_30())
     assert caught.value.finding.step == 31
+
+
+def test_a_batch_without_targets_is_a_warning_as_it_is_at_once():
+    inputs, labels = toys.blobs(320)
+    labels[8 * 30 : 8 * 31] = -100
+    modules, findings = [Fused()], []
+    modules.append(copy.deepcopy(modules[0]))
+    for latch, module in zip((True, False), modules, strict=True):
+        guards = default_callbacks(latch=latch)
+        toys.trainer(callbacks=guards).fit(module, toys.loader(inputs, labels))
+        findings.append(guards[0].findings)
+    assert toys.same_weights(*modules) and findings[0] == findings[1]
+    assert [(each.code, each.severity, each.step) for each in findings[0]] == [("no-targets", "warning", 31)]
+
+
+@pytest.mark.parametrize("logs", [False, True])
+def test_a_late_verdict_on_an_evaluation_names_its_first_bad_batch(logs):
+    class Returns(Fused):
+        def validation_step(self, batch, batch_idx):
+            return torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+    inputs, labels = toys.blobs()
+    inputs[8 * 3 + 1] = torch.nan
+    findings = []
+    for latch in (True, False):
+        with pytest.raises(TrainingFault) as caught:
+            trainer = toys.trainer(callbacks=default_callbacks(latch=latch))
+            trainer.validate(Fused() if logs else Returns(), toys.loader(inputs, labels), verbose=False)
+        findings.append(caught.value.finding)
+    assert findings[0] == findings[1] and "validation batch 3" in findings[0].message
+
+
+def test_overflows_and_skips_under_a_scaler_are_counted_as_at_once():
+    inputs, labels = toys.blobs(480)
+    inputs[8 * 30] = torch.nan
+    modules, ends = [Fused()], []
+    modules.append(copy.deepcopy(modules[0]))
+    for latch, module in zip((True, False), modules, strict=True):
+        guards, plugin = default_callbacks(latch=latch, max_skips=1), toys.fp16(2.0**30)
+        toys.trainer(callbacks=guards, plugins=[plugin]).fit(module, toys.loader(inputs, labels))
+        ends.append(
+            (
+                guards[0].skipped,
+                plugin.scaler.get_scale(),
+                [each for guard in guards for each in guard.findings],
+            )
+        )
+    assert toys.same_weights(*modules) and ends[0] == ends[1] and ends[0][:2] < (1, 2.0**20)

@@ -236,3 +236,18 @@ def test_restarts_begin_at_the_peak_when_the_clock_ends_the_warm_up():
     recipe = Recipe(lr=1.0, schedule="restarts", warmup=0.1, restart_epochs=1)
     scheduler = make_scheduler(optimizer, recipe, 1000, 200, place=lambda done: 50.0 * done)
     assert scheduler.lr_lambdas[0](5) == 1
+
+
+def test_fused_sgd_equals_plain_sgd_also_for_a_layer_that_is_unfrozen_late():
+    nets = [nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 1))]
+    nets.append(copy.deepcopy(nets[0]))
+    recipe = Recipe("cnn", weight_decay=0)
+    optimizers = [make_optimizer(nets[0], recipe), torch.optim.SGD(nets[1].parameters(), 0.1, momentum=0.9)]
+    for net, optimizer in zip(nets, optimizers, strict=True):
+        for step in range(4):
+            net[0].requires_grad_(step > 1)
+            optimizer.zero_grad()
+            net(torch.ones(3)).square().sum().backward()
+            optimizer.step()
+    assert optimizers[0].defaults["fused"]
+    torch.testing.assert_close(nets[0].state_dict(), nets[1].state_dict())

@@ -20,6 +20,7 @@ from ..observer import Observer
 from ..replay import Pass
 from ..tensors import map_tensors, on_device, tensors_in
 from ..torch_internals import can_be_masked, foreach, mask_step
+from .no_targets import lacks_targets_on_device
 from .non_finite import CODES, MOST_OVERFLOWS, NonFinite
 
 
@@ -111,6 +112,7 @@ class DeferredNonFinite(DeferredEvaluation):
         self._sum_of_losses: Tensor | None = None  # of this update, in all processes
         self._summing: Any = None
         self._unjudged: list[_Unjudged] = []
+        self._maybe_empty: list[tuple[Later, Any, int]] = []  # with the batch and its step
         self._failed: _Unjudged | None = None
         self._modes: dict[torch.nn.Module, bool] = {}
         # No checkpoint of any kind may be made from a model whose verdict is unread.
@@ -122,11 +124,12 @@ class DeferredNonFinite(DeferredEvaluation):
 
     def before_backward(self, backward: Backward) -> None:
         """The loss is judged with its update. Reading it is left to inspections."""
-        loss = backward.loss.detach().sum()
-        if self.run.is_inspecting and self._no_targets.is_empty(
-            backward, self._passes[-1].batch if self._passes else None
-        ):
-            loss = torch.zeros_like(loss)
+        loss, batch = backward.loss.detach().sum(), self._passes[-1].batch if self._passes else None
+        if self.run.is_inspecting:
+            loss = torch.zeros_like(loss) if self._no_targets.is_empty(backward, batch) else loss
+        elif (is_empty := lacks_targets_on_device(backward.loss)) is not None:
+            loss = loss.masked_fill(is_empty, 0)
+            self._maybe_empty.append((Later(is_empty), batch, self.run.step))
         self._wait_for_sum()
         self._sum_of_losses = loss if self._sum_of_losses is None else self._sum_of_losses + loss
         if self._is_shared:
@@ -180,6 +183,9 @@ class DeferredNonFinite(DeferredEvaluation):
         unjudged, self._unjudged, left_out = self._unjudged, [], set()
         if not unjudged:
             return
+        maybe_empty, self._maybe_empty = self._maybe_empty, []
+        for is_empty, batch, step in maybe_empty:
+            self._no_targets.note(is_empty.get(), batch, step)
         for each in unjudged:
             verdict = (
                 "masked"

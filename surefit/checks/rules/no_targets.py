@@ -33,6 +33,13 @@ def lacks_targets(loss: Tensor | None) -> bool:
     return bool(losses) and all(not s.shares.any() or is_masked(s.node, len(s.targets)) for s in losses)
 
 
+def lacks_targets_on_device(loss: Tensor) -> Tensor | None:
+    """Without reading anything, for a cross-entropy at the top of the graph. None for other losses."""
+    top = [loss.grad_fn, *(node for each in graph.linear_top(loss.grad_fn) for node in graph.inputs_of(each))]
+    counts = [saved(node, "total_weight") for node in top if graph.operation(node).startswith("NllLoss")]
+    return None if len(counts) != 1 or counts[0] is None else counts[0] == 0
+
+
 class NoTargets(Rule):
     """Part of the NaN guard: torch's mean over no targets is NaN, with gradients of zero that do no harm."""
 
@@ -44,8 +51,12 @@ class NoTargets(Rule):
     def is_empty(self, backward: Backward, batch: Any) -> bool:
         value = backward.value
         is_empty = (value == 0 or math.isnan(value)) and lacks_targets(backward.loss)
+        self.note(is_empty, batch, self.run.step)
+        return is_empty
+
+    def note(self, is_empty: bool, batch: Any, step: int) -> None:
         if is_empty:
-            self.last_empty = self.run.step
+            self.last_empty = step
             self._batches, self._samples = self._batches + 1, self._samples + samples_in(batch)
         else:
             self._has_seen_targets = True
@@ -55,7 +66,6 @@ class NoTargets(Rule):
             self.flag("no-targets", message, _FIX, at_most="warning", step=self.last_empty)
         elif self._samples >= _ENOUGH_SAMPLES or self._batches >= _ENOUGH_BATCHES:
             self.finish()
-        return is_empty
 
     def finish(self) -> None:
         if self._batches:
