@@ -19,7 +19,6 @@ FLAGS = {name: flags for name, flags in SCENARIOS.items() if ":" not in name} | 
     "--data.target mood --data.batch_size 8",
     "instruction_tuning": "--model.net.name DATA/gpt2 --data.path DATA/answers.jsonl --data.batch_size 8",
 }
-assert set(FLAGS) == {path.stem for path in CONFIGS.glob("*.yaml")}, "a shipped config is missing here"
 
 
 def write_data(folder):

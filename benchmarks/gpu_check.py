@@ -97,7 +97,8 @@ def main(args=None):
     try:
         device = device_for({"accelerator": options.accelerator})
     except InputError:
-        parser.exit(2, 'There is no such device here. To try the command: ARGS="--accelerator cpu --small"\n')
+        advice = 'To try it on a CPU: make gpu-check ARGS="--accelerator cpu --small"'
+        parser.exit(2, f"This machine has no {options.accelerator}. {advice}\n")
     results = [
         *(device_tests() if device.type == "cuda" else ()),
         *configs(options.configs, options.accelerator),

@@ -155,6 +155,13 @@ def test_non_finite_data_never_lowers_the_rate_and_stops_the_run_after_the_last_
     assert (caught.value.finding.code, caught.value.finding.step) == ("non-finite-data", 151)
 
 
+def test_the_same_batch_in_a_later_epoch_does_not_lower_the_rate():
+    damaged, recovery = Damage("large", 0), Recovery()
+    damaged.places = (70, 190)
+    train(Line(), recovery, damaged)
+    assert told(recovery, "step", "batch", "skipped", "divisor") == [(71, 10, 1, 1), (191, 10, 1, 1)]
+
+
 def test_data_that_stays_non_finite_stops_the_run():
     with pytest.raises(TrainingFault, match="non-finite-data"):
         train(Line(), Recovery(50), Damage("nan", 10, 1000))

@@ -223,6 +223,21 @@ def test_processes_that_use_different_parameters_must_say_so():
     assert logged("said", "grad_layer/net.used")[0] > 0 < logged("said", "grad_layer/net.spare")[0]
 
 
+def test_a_recurrent_net_on_a_divided_stream_is_that_of_one_process(fit):
+    flags = [
+        *NUMBERS,
+        "--model.net",
+        "tests.toys.Recurrent",
+        "--data.kind",
+        "Shuffled",
+        "--data.divide_streams",
+        True,
+    ]
+    fit(*flags, "--trainer.max_steps", 9, run_dir="alone")
+    several(2, *flags, *SHARD, "--trainer.max_steps", 9, "--data.batch_size", 4)
+    assert_alike("run", "alone")
+
+
 def test_a_gan_is_refused(fit):
     fit(*SHARD, config="gan").assert_bad_input("cannot be sharded")
 

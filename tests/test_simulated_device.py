@@ -20,6 +20,7 @@ from benchmarks.interruptions import FORKS
 from benchmarks.recovery import damage
 from src.train import main
 from surefit.checks.observer import is_routinely_inspected
+from surefit.commands.new.examples import EXAMPLES, files_of
 from tests.conftest import ON_CPU, summary_of
 
 SIMULATION = os.environ.get("SIMULATED_DEVICE", "tests.simulated_device")
@@ -115,6 +116,11 @@ def test_a_shipped_config_gives_the_cpus_result(on_device, command, data, config
     assert "leaves out" not in on_device.printed
     assert command("fit", *flags, "--run_dir", "cpu").status == 0
     assert_same_runs()
+
+
+def test_no_shipped_config_is_left_out():
+    shipped = {Path(name).stem for name in files_of(list(EXAMPLES)) if name.startswith("configs/")}
+    assert shipped | {"digits"} == set(briefly.FLAGS)
 
 
 def test_every_command_runs_there(on_device, command, data):

@@ -190,3 +190,13 @@ class OneExpertEach(WithSpare):
 
 class LeavesSomeUnused(Classification):
     has_unused_parameters = True
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.head = nn.ModuleList([nn.GRU(1, 4, batch_first=True)]), nn.Linear(4, 3)
+        self.last = nn.LSTM(4, 4, batch_first=True)
+
+    def forward(self, inputs):
+        return self.head(self.last(self.layers[0](inputs[..., None])[0])[0][:, -1])

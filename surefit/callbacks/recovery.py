@@ -1,8 +1,8 @@
 """Goes back to a good state after a blow-up, and carries on."""
 
-import math
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from surefit.callbacks.base import LightningModule, Trainer
@@ -12,53 +12,17 @@ from surefit.callbacks.logging import is_due
 from surefit.callbacks.nan import NaNGuard
 from surefit.callbacks.position import Position, can_go_on
 from surefit.checks import Rule, TrainingFault
-from surefit.checks.events import Update
 from surefit.checks.findings import log
 from surefit.checks.health import BlowUp, Health
 from surefit.checks.observer import Observer
+from surefit.checks.recoveries import BAD_DATA, BAD_STATISTICS, Recovered, Recoveries
 from surefit.checks.rules.non_finite import CODES
 from surefit.checks.rules.vitals import Vitals
 from surefit.errors import require
 from surefit.lightning_internals import retry_fit_with
 
 _CURABLE = (*CODES, "diverging", "loss-spike", "loss-at-chance")
-_LONGEST_STRETCH, _LONGEST_FINITE_STRETCH = 1000, 100  # updates
-_STATISTICS = "non-finite-statistics"
 KEY = "good_states"  # in a checkpoint
-
-
-@dataclass
-class Recovered:
-    """One recovery.
-
-    Attributes:
-        code: That of the finding which the blow-up would have been.
-        step: The update with which it began.
-        batch: The number of that update's batch in its epoch, if it is known.
-        cause: The data, or the learning rate.
-        back_to: The updates that the run kept.
-        extra_updates: Those that were thrown away.
-        skipped: The updates from `step` on that were left out.
-        divisor: What the learning rate is divided by from here on, in all.
-    """
-
-    code: str
-    step: int
-    batch: int | None
-    cause: str
-    back_to: int
-    extra_updates: int
-    skipped: int
-    divisor: int
-    flag: str = ""
-
-    def __str__(self) -> str:
-        cure = "The batches that do the damage are left out"
-        cure = cure if self.cause == "data" else f"The learning rate is now divided by {self.divisor:,}"
-        place = f"update {self.back_to:,}" if self.back_to else "the start"
-        more = ", or more if the next batches are bad too" * (self.code == "non-finite-data")
-        heading = f"recovery  {self.code}  step {self.step}"
-        return f"{heading}\n  Going back to {place}. {cure}.\n  To avoid it: {self.flag}{more}"
 
 
 class _BlownUp(Exception):
@@ -84,7 +48,7 @@ class Recovery(Guard):
         require(interval > 0, f"interval must be 1 or more, not {interval}.")
         self.tries, self.interval = tries, interval
         self.states = GoodStates()
-        self._done: list[Recovered] = []
+        self._done = Recoveries()
         self._health = Health()
         self._vitals: Any = None  # while training
         self._last_step = 0
@@ -98,11 +62,7 @@ class Recovery(Guard):
     @property
     def skipped(self) -> int:
         """How many updates have been left out."""
-        return len({each.step + offset for each in self._done for offset in range(each.skipped)})
-
-    @property
-    def _divisor(self) -> int:
-        return self._done[-1].divisor if self._done else 1
+        return self._done.skipped
 
     @property
     def _can_try(self) -> bool:
@@ -118,7 +78,7 @@ class Recovery(Guard):
                 callbacks.append(Position(is_active=False))
             self._position = next(each for each in callbacks if isinstance(each, Position))
             self._position.at_batch_start = self._at_batch_start
-            self.states, self._done, self._health = GoodStates(), [], Health()
+            self.states, self._done, self._health = GoodStates(), Recoveries(), Health()
             self._has_given_up = False
             retry_fit_with(trainer, lambda error: self._recover(trainer, error))
 
@@ -151,7 +111,7 @@ class Recovery(Guard):
         return (
             self.has_blown_up()
             or self._health.is_in_doubt
-            or any(each.code != "non-finite-data" for each in self._under_way())
+            or any(each.code != BAD_DATA for each in self._done.under_way(self._vitals.run))
         )
 
     def has_blown_up(self) -> bool:
@@ -171,7 +131,7 @@ class Recovery(Guard):
         if are_statistics_sound():
             health.sound_until = self._vitals.run.reported_step
         else:  # the replay will show which update it was
-            health.verdict = health.verdict or BlowUp(_STATISTICS, health.sound_until + 1)
+            health.verdict = health.verdict or BlowUp(BAD_STATISTICS, health.sound_until + 1)
         if health.verdict and self._state_for(health.verdict, "data"):
             raise _BlownUp
         if health.verdict:
@@ -188,6 +148,8 @@ class Recovery(Guard):
         step, before = trainer.global_step, self._last_step
         if step == before:  # gradients are being accumulated
             return
+        if batch_idx == 0:
+            self._health.begin_epoch(step + 1)
         self._last_step, held = step, self.states.usable(trainer)
         if not held or (step % self.interval < len(trainer.optimizers) and held[-1]["step"] < step):
             self._judge()
@@ -197,81 +159,37 @@ class Recovery(Guard):
         if trained != self._trained:
             self._trained = trained
             self.states.keep_unfrozen(trainer)
-        is_screened = bool(self._done and self._under_way())
-        self._vitals.run.screen = self._screen if is_screened else None
+        is_screened = bool(self._done and self._done.under_way(self._vitals.run))
+        self._vitals.run.screen = partial(self._done.screen, self._vitals) if is_screened else None
         self._scaler_state = trainer.precision_plugin.state_dict() if is_screened else None
 
     def _keep_state(self, trainer: Trainer) -> None:
         was_active, self._position.is_active, self._is_copying = self._position.is_active, True, True
         try:
-            self.states.keep(trainer, self._divisor)
+            self.states.keep(trainer, self._done.divisor)
         finally:
             self._position.is_active, self._is_copying = was_active, False
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        if self._scaler_state and self._under_way(has_begun=True):  # bad data says nothing about the scale
-            trainer.precision_plugin.load_state_dict(self._scaler_state)
+        for stretch in self._done.under_way(self._vitals.run, has_begun=True):
+            stretch.flag = self._flag_for(stretch)
+            if self._scaler_state:  # bad data says nothing about the scale
+                trainer.precision_plugin.load_state_dict(self._scaler_state)
         if (self._health.verdict and self._vitals.run.screen) or is_due(trainer):
             self._judge()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._can_try:
             self._read().conclude()
-            for each in self._under_way(has_begun=True):
-                self._doubt_the_data(each)
+            for each in self._done.under_way(self._vitals.run, has_begun=True):
+                self._health.verdict = self._health.verdict or self._done.doubt(each)
             self._judge()
-
-    # Leaving updates out
-
-    def _under_way(self, has_begun: bool = False) -> list[Recovered]:
-        """The recoveries whose stretch of bad data may go on with the next update."""
-        run = self._vitals.run
-        return [
-            each
-            for each in self._done
-            if each.step + has_begun < run.step + len(run.optimizers)
-            and (run.step < each.step + each.skipped + len(run.optimizers) or self._is_searching(each))
-            and (each.skipped or not has_begun)
-        ]
-
-    def _is_searching(self, each: Recovered) -> bool:
-        """For the update that ruined the statistics. It is among those that were thrown away."""
-        return (
-            each.code == _STATISTICS
-            and not each.skipped
-            and self._vitals.run.step <= each.back_to + each.extra_updates
-        )
-
-    def _screen(self, update: Update) -> bool:
-        """Whether to leave it out. On good weights, the batches that did the damage stand out."""
-        run, health, loss = self._vitals.run, self._read(), self._vitals.loss_of(update)
-        is_finite = math.isfinite(loss + (0 if update.scale else update.norm))
-        stretches = [each for each in self._under_way() if each.step <= run.step]
-        if is_finite and self._vitals.are_statistics_sound():
-            stands_out = health.stands_out(loss, update.norm if math.isfinite(update.norm) else 0.0)
-            stretches = [
-                each for each in stretches if each.code not in ("non-finite-data", _STATISTICS) and stands_out
-            ]
-        if not stretches or (length := run.step - stretches[0].step + 1) > self._longest_stretch():
-            return False
-        for each in stretches:
-            each.step = run.step if self._is_searching(each) else each.step
-            each.skipped = max(each.skipped, run.step - each.step + 1)
-            each.flag = self._flag_for(each)
-        if length == _LONGEST_FINITE_STRETCH:
-            self._doubt_the_data(stretches[-1])
-        return True
-
-    def _longest_stretch(self) -> float:
-        """Bad data that never ends is no accident, and stops the run."""
-        plan = self._vitals.run.plan
-        return min(_LONGEST_STRETCH, (plan.updates or math.inf) / 2)
-
-    def _doubt_the_data(self, stretch: Recovered) -> None:
-        """If every batch stands out, the weights were damaged before. Unless a lower rate changed nothing."""
-        is_tried = sum(each.step == stretch.step for each in self._done) > 1
-        if stretch.code != "non-finite-data" and not is_tried:
-            self._health.verdict = self._health.verdict or BlowUp(stretch.code, stretch.step)
+        if self._done:
+            rate = f" The learning rate was divided by {self._done.divisor:,}." * (self._done.divisor > 1)
+            self._say(
+                f"Recoveries: {len(self._done)}. Updates left out: {self.skipped:,}.{rate} "
+                f"To avoid the last: {self._done[-1].flag}"
+            )
 
     # Going back
 
@@ -279,39 +197,18 @@ class Recovery(Guard):
         blow_up = self._blow_up_in(error)
         if blow_up is None:
             return False
-        per_epoch = self._vitals.run.plan.updates_per_epoch
-        batch = (blow_up.first - 1) // len(trainer.optimizers) % per_epoch if per_epoch else None
-        finite = [each for each in self._done if each.code != "non-finite-data"]
-        is_same_data = any(
-            each.batch == batch and each.step != blow_up.first and each.skipped for each in finite
-        )
-        is_data = blow_up.code == "non-finite-data" or not finite or (batch is not None and is_same_data)
-        cause = "data" if is_data else "rate"
-        is_endless = any(
-            each.code == blow_up.code == "non-finite-data" for each in self._under_way_at(blow_up.first)
-        )
-        state = self._state_for(blow_up, cause)
+        run, is_endless = self._vitals.run, self._done.is_endless(blow_up)
+        batch = self._health.place_of(blow_up.first)
+        state = self._state_for(blow_up, self._done.cause_of(blow_up, batch))
         if state is None or is_endless or not self._can_try:
-            self._say(
-                "Recovery gives up: " + ("the bad data does not end." if is_endless else "no try is left.")
-            )
+            reason = "there is no state from before." if self._can_try else "no try is left."
+            self._say("Recovery gives up: " + ("the bad data does not end." if is_endless else reason))
             return False
-
-        done = max(trainer.global_step, self._vitals.run.step - 1)
-        divisor = self._divisor * (1 if is_data else 10)
-        recovered = Recovered(
-            blow_up.code, blow_up.first, batch, cause, state["step"], done - state["step"], 0, divisor
-        )
-        for each in self._done:  # the replay shows again what must be left out
-            each.skipped = min(each.skipped, max(0, state["step"] + 1 - each.step))
-        self._done.append(recovered)
+        recovered = self._done.add(blow_up, batch, state["step"], done=max(trainer.global_step, run.step - 1))
         recovered.flag = self._flag_for(recovered)
         self._say(recovered)
         self._go_back(trainer, state)
         return True
-
-    def _under_way_at(self, step: int) -> list[Recovered]:
-        return [each for each in self._done if each.step <= step <= each.step + each.skipped]
 
     def _blow_up_in(self, error: Exception) -> BlowUp | None:
         if isinstance(error, _BlownUp):
@@ -319,14 +216,12 @@ class Recovery(Guard):
         if not (isinstance(error, TrainingFault) and error.finding.code in _CURABLE and self._vitals):
             return None
         code, step = error.finding.code, error.finding.step or self._vitals.run.reported_step
-        if code == "non-finite-data" and self._vitals.is_evaluating:
+        if code == BAD_DATA and self._vitals.is_evaluating:
             return None
         with suppress(TrainingFault):
             self._vitals.run.flush()
         health = self._vitals.read(before=step)
-        return health.verdict or (
-            BlowUp(code, step) if code == "non-finite-data" else health.blow_up(code, step)
-        )
+        return health.verdict or (BlowUp(code, step) if code == BAD_DATA else health.blow_up(code, step))
 
     def _state_for(self, blow_up: Any, cause: str) -> State | None:
         """A rate that is too high does harm before that shows. So go further, and further if that failed."""
@@ -349,11 +244,11 @@ class Recovery(Guard):
         )
         unchanged = {each.state_key: each.state_dict() for each in fixed}
         was_active, self._position.is_active, self._vitals = self._position.is_active, True, None
-        self.states.restore(trainer, state, self._divisor, unchanged)
+        self.states.restore(trainer, state, self._done.divisor, unchanged)
         self._position.is_active = was_active
 
     def _flag_for(self, recovered: Recovered) -> str:
-        if recovered.code == "non-finite-data":
+        if recovered.code == BAD_DATA:
             skips = sum(getattr(each, "skipped", 0) for each in self._trainer.callbacks)  # type: ignore[attr-defined]
             return f"--guards.max_skips {skips + (not recovered.skipped)}"
         recipe = getattr(self._trainer.lightning_module, "recipe", None)
@@ -374,7 +269,7 @@ class Recovery(Guard):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._health = Health.from_dict(state_dict["health"])
         if "recoveries" in state_dict:
-            self._done = [Recovered(**each) for each in state_dict["recoveries"]]
+            self._done = Recoveries(Recovered(**each) for each in state_dict["recoveries"])
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]

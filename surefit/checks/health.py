@@ -162,6 +162,7 @@ class Health:
     recent: list[Point] = field(default_factory=list)
     climbs_since: int | None = None
     verdict: BlowUp | None = None
+    epochs: list[int] = field(default_factory=list)  # the first updates of the latest ones
     was_alive: bool = False  # most ReLUs, at the first update
     sound_until: int = 0  # the update up to which the statistics of BatchNorm were finite
 
@@ -179,6 +180,13 @@ class Health:
         has_climbed = self.climbs_since and step >= self.climbs_since + CLIMB_HELD
         if has_climbed or self.jump.has_held(JUMP_HELD) or self.collapse.held >= _COLLAPSE_HELD:
             self.conclude()
+
+    def begin_epoch(self, step: int) -> None:
+        self.epochs = [*(each for each in self.epochs[-_REMEMBERED:] if each < step), step]
+
+    def place_of(self, step: int) -> int | None:
+        """The number of an update in its epoch, from 0."""
+        return min((step - first for first in self.epochs if first <= step), default=None)
 
     def note_units(self, step: int, are_dead: bool) -> None:
         """Whether most ReLUs of some layer are off. That is a collapse if they died, and the loss is poor."""

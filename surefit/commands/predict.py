@@ -29,6 +29,10 @@ def main(args: list[str]) -> int:
     require(not (source and output.exists() and output.samefile(source)), "--output would overwrite --input.")
     require(options.length >= 0 and options.temperature >= 0, "--length and --temperature must be 0 or more.")
 
+    devices = options.trainer.devices
+    count = len(devices) if isinstance(devices, list) else devices
+    require(str(count) in ("1", "auto"), "predict uses one device. Choose it as --trainer.devices [INDEX].")
+
     saved.require_trained()
     task, data = saved.model(), saved.data(**options.data)
     if not isinstance(task, Task):

@@ -116,7 +116,8 @@ class DataModule(LightningDataModule):
     def read_inputs(self, path: Path) -> Inputs:
         """Reads files for `predict`, with the run's `preprocessing`. The training data is not at hand."""
         raise InputError(
-            f"{type(self).__name__} cannot read files to predict on. Give it a read_inputs(path)."
+            f"{type(self).__name__} cannot read files to predict on. Give it a read_inputs(path) that "
+            "returns surefit.data.Inputs(batches, names)."
         )
 
     def hints(self, is_predicting: bool = False) -> set[str]:

@@ -83,7 +83,7 @@ class Datasets(DataModule):
     def target_scale(self) -> list[float] | None:
         """From a sample of the training targets, if each is one real number."""
         train: Any = self.splits.train
-        if "target_scale" not in self.preprocessing and hasattr(train, "__len__"):
+        if "target_scale" not in self.preprocessing and not isinstance(train, IterableDataset):
             first = self._target_of(train[0])
             if first.is_floating_point() and first.numel() == 1:
                 chosen = range(0, len(train), 1 + len(train) // _SCALE_SAMPLES)

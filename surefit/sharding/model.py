@@ -160,13 +160,16 @@ def _size(module: nn.Module) -> int:
 
 def _move_to_meta(model: nn.Module) -> tuple[dict[str, Tensor], dict[tuple[nn.Module, str], Tensor]]:
     """Returns the values of its parameters, which stay on the host or in their files, and its buffers."""
-    values = {}
+    values, empties = {}, {}
     for name, parameter in model.named_parameters():
         require(parameter.ndim, f"{name} has no dimensions, so it cannot be sharded. Give it the shape (1,).")
         values[name] = getattr(parameter, "stored", parameter).detach()
         require(not values[name].is_meta, f"{name} was made from a pretrained weight before that was loaded.")
         empty = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
-        torch.utils.swap_tensors(parameter, nn.Parameter(empty, parameter.requires_grad))
+        empties[parameter] = nn.Parameter(empty, parameter.requires_grad)
+    for owner in model.modules():
+        for name, parameter in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(owner, name, empties[parameter])
     owned = ((owner, *each) for owner in model.modules() for each in owner.named_buffers(recurse=False))
     return values, {(owner, name): buffer for owner, name, buffer in owned}
 

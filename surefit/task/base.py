@@ -187,7 +187,7 @@ class Task(LeanModule, LightningModule):
         per_epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
         require(
             updates or clock or (recipe.schedule == "constant" and not recipe.warmup),
-            "The schedule needs the length of the run. Set --trainer.max_steps, or set "
+            "The schedule needs the length of the run, which a stream lacks. Set --trainer.max_steps, or set "
             "--model.recipe.schedule constant --model.recipe.warmup 0.",
         )
         require(
