@@ -39,17 +39,9 @@ def can_fuse(optimizer: type, device: torch.device) -> bool:
     return True
 
 
-@cache
 def gains_from_pinning(device: torch.device) -> bool:
-    """Torch pins for its one accelerator, and not for Apple's, whose memory is the host's."""
-    if device.type in ("cpu", "mps") or device.type != getattr(
-        torch.accelerator.current_accelerator(), "type", None
-    ):
-        return False
-    try:
-        return torch.zeros(1).pin_memory().is_pinned()
-    except RuntimeError:
-        return False
+    """Only a device with streams can copy while it computes."""
+    return device.type != "cpu" and hasattr(torch.get_device_module(device), "Stream")
 
 
 def memory_of(device: torch.device) -> int:

@@ -64,7 +64,7 @@ def test_the_other_rules_go_on_after_one_has_failed():
     assert "check-failed" in [each.code for each in diagnose(toys.Plain(), toys.loader(), rules=[rule])]
 
 
-@pytest.mark.parametrize("method", ["backward", "_measure"])
+@pytest.mark.parametrize("method", ["backward", "_begin_update"])
 @pytest.mark.usefixtures("as_in_a_real_run")
 def test_the_run_is_the_same_when_what_listens_to_torch_fails(monkeypatch, method):
     monkeypatch.setattr(Listener, method, broken)

@@ -74,7 +74,7 @@ def test_the_epoch_line_and_the_charts_agree_with_the_log(fit, monkeypatch):
     out, rows = fit(*SMALL, epochs=2).out, pd.read_csv("run/metrics.csv")
     logged = rows.dropna(subset="val/loss")
     assert re.findall(r"  loss (\S+)", out) == [f"{loss:.3f}" for loss in logged["train/loss"]]
-    layers, (_, _, _, best) = drawn[-1][0], drawn[0]
+    layers, (_, _, _, best, _) = drawn[-1][0], drawn[0]
     assert list(best) == [logged.set_index("step")["val/loss"].idxmin()]
     assert all(len(series) == 7 for series in layers.values())  # updates 1 to 5, 10 and 25
 

@@ -155,10 +155,10 @@ def test_every_command_runs_there(on_device, command, data):
         for text in (on_device.printed, command("doctor", *digits).out)
     ]
     assert checks[0] == checks[1] != []
-    on_device("lr-find", *digits, "--steps", 12)
+    on_device("lr-find", *digits, "--steps", 20)
     assert (
         on_device.printed.split("--model.recipe.lr")[-1].split()[0]
-        in command("lr-find", *digits, "--steps", 12).out
+        in command("lr-find", *digits, "--steps", 20).out
     )
     on_device("sweep", *digits, "--trials", 2, "--run_dir", "sweep")
 
