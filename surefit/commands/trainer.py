@@ -16,6 +16,7 @@ from surefit.errors import InputError, require
 from surefit.lightning_internals import has_checkpoint_io
 from surefit.recipe.hardware import tune_backend
 from surefit.runs.checkpoints import AtomicCheckpointIO
+from surefit.sharding import Sharded
 
 QUIET: dict[str, Any] = dict.fromkeys(
     ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
@@ -54,7 +55,7 @@ def make_trainer(options: dict[str, Any], model: LightningModule | None = None) 
         trainer = Trainer(**options)
     except (ValueError, TypeError, RuntimeError, ImportError) as error:
         raise InputError(f"Cannot build the trainer: {error}") from error
-    tune_backend(device, trainer.precision)
+    tune_backend(device, trainer.precision, saves_memory=isinstance(trainer.strategy, Sharded))
     return trainer
 
 

@@ -8,13 +8,13 @@ from functools import cache
 import torch
 from torch import nn
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
 
 
-def tune_backend(device: torch.device, precision: str) -> None:
+def tune_backend(device: torch.device, precision: str, saves_memory: bool = False) -> None:
     """Under mixed precision, the products that stay in fp32 may use TF32. In full precision none does."""
     if device.type == "cpu":
-        keep_freed_memory()
+        (return_freed_memory if saves_memory else keep_freed_memory)()
     else:
         is_mixed, usual = precision.endswith("mixed"), _first_matmul_precision()
         torch.set_float32_matmul_precision("high" if is_mixed else usual)
@@ -33,6 +33,12 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)  # its threshold stops at 32 MB, below the gradient of an embedding
         mallopt(_M_TRIM_THRESHOLD, 2**30)
+
+
+def return_freed_memory() -> None:
+    """Gathered blocks come and go between lasting tensors, and would leave glibc's heap full of holes."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
 
 
 def use_channels_last(net: nn.Module) -> None:
