@@ -165,9 +165,8 @@ class Position(Callback):
         around_loader_setup(trainer, None)
 
 
-def can_go_on(checkpoint: dict[str, Any], processes: int) -> bool:
+def can_go_on(positions: list[dict[str, Any]], processes: int) -> bool:
     """With another number of processes, it must be known which samples of the epoch are done."""
-    positions = checkpoint["positions"]
     return len(positions) == processes or not positions[0]["batch"] or bool(positions[0].get("place"))
 
 

@@ -276,5 +276,7 @@ class Recovery(Guard):
     ) -> None:
         if KEY in checkpoint:
             self.states.held = [
-                each for each in checkpoint[KEY] if can_go_on(each["checkpoint"], trainer.world_size)
+                each
+                for each in checkpoint[KEY]
+                if can_go_on(each["checkpoint"]["positions"], trainer.world_size)
             ]

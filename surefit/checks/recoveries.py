@@ -100,10 +100,9 @@ class Recoveries(list[Recovered]):
         """Whether to leave it out. Every process must ask."""
         run = vitals.run
         run.flush()
-        health, loss = vitals.read(), vitals.loss_of(update)
-        norm = (
-            0.0 if update.scale and not math.isfinite(update.norm) else update.norm
-        )  # the scaler's business
+        health, loss = vitals.read(), vitals.mean_loss()
+        # An overflow under a scaler is the scaler's business.
+        norm = 0.0 if update.scale and not math.isfinite(update.norm) else update.norm
         stretches = [each for each in self.under_way(run) if each.step <= run.step]
         if math.isfinite(loss + norm) and vitals.are_statistics_sound():
             stretches = [each for each in stretches if each.code not in (BAD_DATA, BAD_STATISTICS)]

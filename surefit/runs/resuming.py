@@ -125,7 +125,7 @@ class EarlierAttempt:
     def compare_processes(self, processes: int) -> None:
         self.has_other_processes = self.exists and processes != len(self.positions)
         require(
-            not self.exists or can_go_on({"positions": self.positions}, processes),
+            not self.exists or can_go_on(self.positions, processes),
             f"The run in {self.folder.path} had {len(self.positions)} processes, and its loader does not say "
             f"which samples of the epoch are done. It cannot go on with {processes} before that epoch ends.",
         )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..distributed import gather, highest
-from ..events import Backward, Record, Update
+from ..events import Backward, Record
 from ..health import Health
 from ..later import Later
 from ..observer import is_routinely_inspected
@@ -85,7 +85,7 @@ class Vitals(Rule):
     def are_statistics_sound(self) -> bool:
         return self.ask_statistics()()
 
-    def loss_of(self, update: Update) -> float:
+    def mean_loss(self) -> float:
         """The mean over the batches and processes of the update in progress."""
         own = [float(each) for each in self.run.losses] or [0.0]
         return sum(means := gather(sum(own) / len(own))) / len(means)
