@@ -36,7 +36,7 @@ class CountsReads(lightning.Callback):
 
 class ForbidsWaiting(lightning.Callback):
     def on_train_batch_end(self, trainer, *_):
-        torch.cuda.set_sync_debug_mode("error" if 55 <= trainer.global_step < 75 else "default")
+        torch.cuda.set_sync_debug_mode("error" if 55 <= trainer.global_step < 95 else "default")
 
     def on_exception(self, *_):
         torch.cuda.set_sync_debug_mode("default")
@@ -89,11 +89,11 @@ def test_every_update_does_unless_the_check_is_deferred(fit, reads):
         "--data.shift 1",
         "--model.recipe.preset cnn",
         "--trainer.precision 16-mixed",
-        "--guards.max_skips 2 --guards.recover 2 --trainer.accumulate_grad_batches 2",
+        "--guards.max_skips 2 --guards.recover 2 --trainer.accumulate_grad_batches 2 --data.batch_size 4",
     ],
 )
 def test_healthy_steps_never_wait_for_the_gpu(fit, flags):
-    assert fit("--trainer.accelerator", "cuda", *flags.split(), *one_long_epoch(ForbidsWaiting)).status == 0
+    assert fit("--trainer.accelerator", "cuda", *one_long_epoch(ForbidsWaiting), *flags.split()).status == 0
 
 
 def test_deferring_changes_neither_the_weights_nor_the_log():
@@ -235,4 +235,5 @@ def test_overflows_and_skips_under_a_scaler_are_counted_as_at_once():
                 [each for guard in guards for each in guard.findings],
             )
         )
-    assert toys.same_weights(*modules) and ends[0] == ends[1] and ends[0][:2] < (1, 2.0**20)
+    assert toys.same_weights(*modules) and ends[0] == ends[1]
+    assert ends[0][0] == 1 and ends[0][1] < 2.0**20
